@@ -1,0 +1,1 @@
+"""Weight formats and their kernels. Knows nothing of models or files."""

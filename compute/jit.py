@@ -1,0 +1,59 @@
+"""Compiles kernels once, and keeps the machine code on disk."""
+
+import hashlib
+import logging
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from numba.extending import register_jitable
+
+from compute.target import FEATURES, TARGET
+from configs.folders import cache_folder
+
+log = logging.getLogger("tierserve")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing and raise nothing, so they need neither Numba's runtime nor its checks.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+
+
+def helper(function: Function) -> Function:
+    """Let kernels call a function. To Python it stays an ordinary one."""
+    register_jitable(forceinline=True, **_OPTIONS)(function)
+    return function
+
+
+def compile_function(function: Callable[..., None], *argument_types: Any) -> Any:
+    """A C function. Its code lives as long as the returned object."""
+    signature = numba.void(*argument_types)
+    if folder := _kernel_folder():
+        shared_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        except OSError as error:
+            log.warning("Cannot keep compiled kernels in %s: %s", folder, error.strerror)
+        finally:
+            numba.config.CACHE_DIR = shared_folder
+    return numba.cfunc(signature, **_OPTIONS)(function)
+
+
+@cache
+def _kernel_folder() -> Path | None:
+    # Numba notices a change to a kernel's own file only, so the name covers every file it may draw on.
+    digest = hashlib.sha256(f"{numba.__version__} {TARGET} {sorted(FEATURES)}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    folder = cache_folder() / "kernels" / digest.hexdigest()[:16]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning("Compiling CPU kernels, as at every start while %s is not writable (%s)", folder, error.strerror)
+        return None
+    if not any(folder.iterdir()):
+        log.info("Compiling CPU kernels for this processor (%s). Later starts reuse them.", TARGET.name)
+    return folder

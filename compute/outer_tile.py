@@ -1,0 +1,56 @@
+"""The innermost loop for operands whose outputs lie side by side: a few rows of sums, each a few strips wide.
+
+Each output is summed in plain order along the depth, so the tile's shape changes no bit of it.
+"""
+
+from collections.abc import Iterator
+
+from llvmlite import ir
+
+from compute.emit import F32, Emitter, Value, Variable
+from compute.target import LANES, TARGET
+
+STRIP = 16  # outputs, in one register or several
+STRIP_FLOATS = ir.VectorType(F32, STRIP)
+TILE_STRIPS = 4 if LANES == STRIP else 1
+_HEIGHT = TARGET.accumulators * LANES // (STRIP * TILE_STRIPS)
+
+
+class OuterTile:
+    """sums[rows, strips] += a[rows, depth] @ b[depth, strips]. Rows and strips past the last repeat it."""
+
+    def __init__(self, e: Emitter, a_rows: list[Value], targets: list[list[Value]], *, resume: bool) -> None:
+        self._e, self._a_rows, self._targets = e, a_rows, targets
+        zero = e.constant(STRIP_FLOATS, 0.0)
+        self._sums = [[Variable(e.load(STRIP_FLOATS, at) if resume else zero) for at in row] for row in targets]
+
+    def add(self, k: Value, strips: list[Value]) -> None:
+        """Add the products at depth `k`, given b's strips there."""
+        for a_row, sums in zip(self._a_rows, self._sums, strict=True):
+            factor = self._e.load(F32, a_row + k * 4).spread(STRIP)
+            for strip, total in zip(strips, sums, strict=True):
+                total.value = self._e.multiply_add(strip, factor, total.value)
+
+    def store(self) -> None:
+        for targets, sums in zip(self._targets, self._sums, strict=True):
+            for target, total in zip(targets, sums, strict=True):
+                self._e.store(total.value, target)
+
+
+def outer_tiles(
+    e: Emitter, a: Value, a_stride: Value, rows: Value, sums: Value, sums_stride: Value, strips: Value, *, resume: bool
+) -> Iterator[tuple[OuterTile, list[Value]]]:
+    """Cover [rows, strips] of fp32 sums. The caller's loop body adds to each tile, given its strips' numbers."""
+    with e.loop(strips, TILE_STRIPS) as left:
+        numbers = [(left + s).at_most(strips - 1) for s in range(TILE_STRIPS)]
+        with e.loop(rows, _HEIGHT) as top:
+            heights = sorted({1, 2, min(4, _HEIGHT), _HEIGHT})
+            chosen = rows.like(_HEIGHT)
+            for height in reversed(heights[:-1]):
+                chosen = (rows - top < height + 1).choose(rows.like(height), chosen)
+            for height in e.cases(chosen, heights):
+                row_numbers = [(top + r).at_most(rows - 1) for r in range(height)]
+                targets = [[sums + r * sums_stride + s * (4 * STRIP) for s in numbers] for r in row_numbers]
+                tile = OuterTile(e, [a + r * a_stride for r in row_numbers], targets, resume=resume)
+                yield tile, numbers
+                tile.store()

@@ -1,0 +1,139 @@
+"""bf16 weights in 12 bits, without loss.
+
+A bf16's high byte is its sign and seven exponent bits. Within a row nearly all of those seven-bit
+values lie in a span of eight, so three bits and the row's base stand for them. The low byte is kept
+as it is, and the few weights outside the span are listed as exceptions.
+
+A packed slice of `rows` by `columns`, all little-endian:
+
+    codes       [rows, columns / 64, 96] bytes: 32 of sign and exponent codes, then 64 low bytes
+    row words   [rows + 1] uint32: index of the row's first exception << 8 | base
+    exceptions  [n] uint32: column << 8 | high byte
+"""
+
+from typing import NamedTuple
+
+import torch
+from llvmlite import ir
+
+from compute.emit import I8, I16, I32, Emitter, Value, Variable, emitted
+from compute.jit import helper
+from compute.memory import byte_at, set_byte, set_word, word_at
+from compute.program import Address, Kernel, Program
+from compute.team import Team, claim
+
+PACKED12 = 3  # as an encoding, beside the float types
+GROUP, GROUP_BYTES = 64, 96
+_BYTES, _WORDS = ir.VectorType(I8, 32), ir.VectorType(I32, 8)
+_CODE = 0x87 - 0x100  # sign and three exponent bits, as a signed byte
+
+# The byte interleaves that processors do in one instruction work within 16-byte lanes.
+_INTERLEAVES = [
+    [source + lane + half + i for lane in (0, 16) for i in range(8) for source in (0, 32)] for half in (0, 8)
+]
+
+
+def _rotate(codes: Value, bits: int) -> Value:
+    """Moves the second 32 codes of a group into, or out of, the bits that the first 32 leave free."""
+    words = codes.view(_WORDS)
+    return (words << bits | words >> (32 - bits)).view(_BYTES)
+
+
+@emitted
+def _unpack_groups(e: Emitter, source: Value, target: Value, groups: Value, base: Value, ahead: Value, pace: Value) -> Value:
+    bases, fetched = base.convert("trunc", I8).spread(32), Variable(ahead)
+    with e.loop(groups) as group:
+        e.prefetch(fetched.value)
+        fetched.value += pace
+        codes = e.load(_BYTES, source + group * GROUP_BYTES)
+        for part, part_codes in enumerate((codes, _rotate(codes, 4))):
+            low, high = e.load(_BYTES, source + group * GROUP_BYTES + 32 * (part + 1)), (part_codes & _CODE) + bases
+            for half, order in enumerate(_INTERLEAVES):
+                e.store(low.pick(order, high), target + group * (2 * GROUP) + (64 * part + 32 * half))
+    return fetched.value
+
+
+@helper
+def unpack_row(
+    packed: int, rows: int, columns: int, row: int, left: int, count: int, target: int, ahead: int, pace: int
+) -> int:
+    """Write `count` weights of a row, from column `left`, as bf16.
+
+    Meanwhile it prefetches from `ahead`, at `pace` bytes per group, and returns how far it got.
+    """
+    row_words = packed + rows * columns // GROUP * GROUP_BYTES
+    exceptions = row_words + 4 * (rows + 1)
+    word = word_at(row_words + 4 * row)
+    source = packed + (row * columns + left) // GROUP * GROUP_BYTES
+    ahead = _unpack_groups(source, target, count // GROUP, word & 0xFF, ahead, pace)
+    for index in range(word >> 8, word_at(row_words + 4 * row + 4) >> 8):
+        exception = word_at(exceptions + 4 * index)
+        if left <= exception >> 8 < left + count:
+            set_byte(target + 2 * ((exception >> 8) - left) + 1, exception)
+    return ahead
+
+
+@emitted
+def _base(e: Emitter, row: Value, columns: Value) -> Value:
+    """The base whose span ends at the row's largest exponent."""
+    halves = ir.VectorType(I16, 32)
+    largest = Variable(e.constant(halves, 7 << 8))
+    with e.loop(columns, 32) as column:
+        largest.value = largest.value.at_least(e.load(halves, row + column * 2) & 0x7FFF)
+    return (largest.value.fold(Value.at_least) >> 8).convert("zext", columns.kind) - 7
+
+
+@emitted
+def _pack_group(e: Emitter, source: Value, target: Value, base: Value) -> Value:
+    """Returns whether the group has an exception."""
+    bases, order = base.convert("trunc", I8).spread(32), _INTERLEAVES[0] + _INTERLEAVES[1]
+    codes, offsets = [], []
+    for part in range(2):
+        pairs = e.load(ir.VectorType(I8, 64), source + 64 * part)
+        low, high = (pairs.pick(order.index(first + i) for i in range(32)) for first in (0, 32))
+        e.store(low, target + 32 * (part + 1))
+        offsets.append((high & 0x7F) - bases)
+        codes.append(high & -0x80 | offsets[-1] & 7)
+    e.store(codes[0] | _rotate(codes[1], 28), target)
+    return ((offsets[0] | offsets[1]) & -8).fold(Value.__or__).convert("zext", base.kind)
+
+
+class _Packing(NamedTuple):
+    weights: Address
+    packed: Address
+    rows: int
+    columns: int
+    room: int  # for exceptions
+
+
+@Kernel
+def _pack(job: _Packing, team: Team) -> None:
+    row_words = job.packed + job.rows * job.columns // GROUP * GROUP_BYTES
+    exceptions, count = row_words + 4 * (job.rows + 1), 0
+    for _ in claim(team, 1, 1):  # one thread does it all, since each row's exceptions follow the last's
+        for row in range(job.rows):
+            source = job.weights + 2 * row * job.columns
+            base = _base(source, job.columns)
+            set_word(row_words + 4 * row, count << 8 | base)
+            for left in range(0, job.columns, GROUP):
+                target = job.packed + (row * job.columns + left) // GROUP * GROUP_BYTES
+                if _pack_group(source + 2 * left, target, base):
+                    for column in range(left, left + GROUP):
+                        high = byte_at(source + 2 * column + 1)
+                        if high & 0x7F < base and count < job.room:
+                            set_word(exceptions + 4 * count, column << 8 | high)
+                            count += 1
+        set_word(row_words + 4 * job.rows, count << 8)
+
+
+def pack(weights: torch.Tensor) -> torch.Tensor | None:
+    """The bytes of a contiguous bf16 [rows, columns], or None where packing would not pay, as for a pruned matrix."""
+    rows, columns = weights.shape
+    if columns % GROUP or columns >= 1 << 24:
+        return None
+    room = min(weights.numel() // 16, (1 << 24) - 1)
+    fixed_bytes = weights.numel() // GROUP * GROUP_BYTES + 4 * (rows + 1)
+    packed = torch.empty(fixed_bytes + 4 * room, dtype=torch.uint8)
+    Program([_pack(_Packing(weights, packed, rows, columns, room))]).run(0)
+    exceptions = int.from_bytes(packed[fixed_bytes - 3 : fixed_bytes].numpy().tobytes(), "little")
+    return packed[: fixed_bytes + 4 * exceptions] if exceptions < room else None

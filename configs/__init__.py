@@ -1,0 +1,1 @@
+"""Settings. Imports nothing else of tierserve."""
