@@ -80,5 +80,8 @@ class KVCache:
         table[0] = len(table) // 4
         self.tiles.aim(torch.frombuffer(table, dtype=torch.int64))
 
+    def copy(self, source: int, target: int) -> None:
+        self.blocks[target] = self.blocks[source]
+
     def release(self, block: int) -> None:
         self._pages.release(block * self.block_bytes, (block + 1) * self.block_bytes)

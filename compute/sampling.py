@@ -260,6 +260,8 @@ class Drawer:
 
     def __call__(self, draws: Sequence[Draw]) -> np.ndarray:
         """A RESULT for each draw, valid until the next call."""
+        if not draws:
+            return self._results[:0]
         self._spare.resize_(torch.get_num_threads(), 3, draws[0].vocabulary)
         jobs = self._call.record[: len(draws)]
         jobs[:] = [as_record(draw) for draw in draws]

@@ -1,0 +1,1 @@
+"""Turns requests into tokens and text. Knows nothing of wire formats or files."""

@@ -1,0 +1,166 @@
+"""The engine as other threads see it. One thread of its own loads the model, and then runs every step."""
+
+import logging
+import queue
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from compute.kv_cache import BLOCK
+from configs.settings import Settings
+from engine.assembly import Assembly, assemble
+from engine.beams import BeamSearch
+from engine.generation import Generation, TokenByToken
+from engine.prompts import Prompts
+from engine.request import GenerationError, OverloadedError, Reply, Request, RequestError, UnavailableError
+from engine.stepper import Stepper
+from engine.text import Vocabulary
+from engine.writer import Listener, ReplyWriter
+from loaders.errors import LoadError
+
+log = logging.getLogger("tierserve")
+_IDLE_SECONDS = 0.25  # between rounds of housekeeping
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        """Returns once the model is ready. Raises `LoadError` if it cannot be."""
+        self.settings = settings
+        self.failure: str | None = None  # why nothing more will be served
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._admission = threading.Lock()
+        self._arriving = 0  # requests accepted but still in the inbox
+        ready: Future[None] = Future()
+        self._thread = threading.Thread(target=self._main, args=(ready,), name="tierserve-engine", daemon=True)
+        self._thread.start()
+        ready.result()
+
+    def submit(self, requests: Sequence[Request], listeners: Sequence[Listener]) -> Callable[[], None]:
+        """Accepts all of the requests or none. Returns a function that cancels what is left of them."""
+        generations = [self._generation(*pair) for pair in zip(requests, listeners, strict=True)]
+        with self._admission:
+            if self.failure:
+                raise UnavailableError(self.failure)
+            if self._arriving + len(self._stepper.generations) + len(generations) > self.settings.max_queue:
+                raise OverloadedError(f"The queue is full: it holds {self.settings.max_queue} sequences")
+            self._arriving += len(generations)
+            self._inbox.put(partial(self._admit, generations))
+        return partial(self._inbox.put, partial(self._cancel, generations))
+
+    def generate(self, requests: Sequence[Request]) -> list[Reply]:
+        """Waits for whole replies."""
+        futures: list[Future[Reply]] = [Future() for _ in requests]
+        cancel = self.submit([replace(r, stream=False) for r in requests], [partial(_resolve, f) for f in futures])
+        try:
+            return [future.result() for future in futures]
+        finally:
+            cancel()
+
+    def close(self) -> None:
+        self._inbox.put(partial(self._stop, "The server is shutting down"))
+        self._thread.join()
+
+    def describe(self) -> dict[str, Any]:
+        parts, pool = self.parts, self.parts.scheduler.pool
+        kv = {"kv_used": pool.used, "kv_cached": pool.cached, "kv_limit": pool.limit}
+        return {
+            "tier": parts.model.plan.tier,
+            "tier_reason": parts.model.plan.reason,
+            "tiers_passed_over": parts.model.passed_over,
+            "runner": parts.runner.name,
+            "runners_passed_over": parts.findings.passed_over,
+            "batch_invariant": parts.runner.invariant,
+            "requests": len(self._stepper.generations),
+            "preemptions": parts.scheduler.preemptions,
+            "memory": {
+                **(parts.memory.figures() if parts.memory else {"weight_bytes": parts.model.plan.weight_bytes}),
+                **{f"{name}_bytes": blocks * parts.block_bytes for name, blocks in kv.items()},
+            },
+        }
+
+    def _generation(self, request: Request, listener: Listener) -> Generation:
+        request = self._checked(request)
+        writer = ReplyWriter(request, self.vocabulary, self.parts.eos, listener)
+        return BeamSearch(writer) if request.beams > 1 else TokenByToken(writer)
+
+    def _checked(self, request: Request) -> Request:
+        length, width = len(request.prompt), self.parts.model.shape.vocabulary
+        if not length:
+            raise RequestError("The prompt is empty", "prompt")
+        named = {"prompt": request.prompt, "logit_bias": request.sampling.logit_bias, "stop_tokens": request.stop_tokens}
+        for field, tokens in named.items():
+            if tokens and not 0 <= min(tokens) <= max(tokens) < width:
+                raise RequestError(f"Token ids must be from 0 to {width - 1}", field)
+
+        # Beams share their prompt's blocks only until one of them is preempted.
+        context = min(self.context, self.parts.scheduler.pool.capacity // request.beams * BLOCK - (request.beams > 1) * BLOCK)
+        wanted = max(context - length, 1) if request.max_tokens is None else request.max_tokens
+        if length + wanted > context:
+            message = f"The prompt has {length} tokens and the reply may have {wanted}, but the context holds {context}"
+            raise RequestError(message, "prompt" if length >= context else "max_tokens", too_long=True)
+        seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
+        return replace(request, max_tokens=wanted, sampling=replace(request.sampling, seed=seed))
+
+    # The rest runs on the engine's thread.
+
+    def _main(self, ready: Future[None]) -> None:
+        torch.set_grad_enabled(False)
+        try:
+            self._load()
+        except BaseException as error:
+            ready.set_exception(error)
+            return
+        ready.set_result(None)
+        try:
+            self._serve()
+        except BaseException as error:
+            log.error("The engine stopped: %s", error, exc_info=not isinstance(error, LoadError))
+            self._stop(str(error) if isinstance(error, LoadError) else f"The engine stopped: {type(error).__name__}")
+        while not self._inbox.empty():
+            self._inbox.get()()
+        for generation in self._stepper.generations:
+            generation.writer.fail(GenerationError(self.failure))
+        if self.parts.model.cpu:
+            self.parts.model.cpu.close()
+
+    def _load(self) -> None:
+        self.parts: Assembly = assemble(self.settings)
+        self.context, tokenizer = self.parts.context, self.parts.model.tokenizer
+        self.vocabulary, self.prompts = Vocabulary(tokenizer), Prompts(tokenizer, self.context)
+        self._stepper = Stepper(self.parts)
+
+    def _serve(self) -> None:
+        housekeeping = False
+        while not self.failure:
+            try:
+                self._inbox.get(not (self._stepper.generations or housekeeping), _IDLE_SECONDS)()
+                housekeeping = False
+            except queue.Empty:
+                if self._stepper.generations:
+                    self._stepper.step()
+                else:
+                    housekeeping = self._stepper.rest()
+
+    def _admit(self, generations: list[Generation]) -> None:
+        with self._admission:
+            self._arriving -= len(generations)
+            for generation in generations:
+                self._stepper.add(generation)
+
+    def _cancel(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            self._stepper.remove(generation)
+
+    def _stop(self, reason: str) -> None:
+        with self._admission:
+            self.failure = self.failure or reason
+
+
+def _resolve(future: Future[Reply], event: Reply | Exception) -> None:
+    future.set_exception(event) if isinstance(event, Exception) else future.set_result(event)

@@ -1,0 +1,71 @@
+"""Divides one memory budget between the KV cache, a step's activations and resident weights, as they change.
+
+The KV cache reserves nothing. It takes first from cached prefixes, then from resident weights, which come
+back once it shrinks. The budget is measured again as we go, since other programs may take or return memory.
+"""
+
+import time
+
+from engine.blocks import BlockPool
+from engine.runners.runner import Runner
+from loaders.budget import Limits
+from loaders.cpu_tier import CpuModel
+from loaders.plan import Shape
+
+_MEASURE_SECONDS = 0.25
+_SLACK = 16 << 20  # for what requests allocate between two measurements
+
+
+class MemoryKeeper:
+    def __init__(self, limits: Limits, model: CpuModel, shape: Shape) -> None:
+        self._limits, self._model, self._shape = limits, model, shape
+        self.budget = limits.budget()
+        self._runtime_bytes = self.budget.private
+        self.room = self.budget.usable - self._runtime_bytes - _SLACK  # for all that is divided here
+        self._measured_at = time.monotonic()
+        self._workspace_bytes = 0
+
+    def step_bytes(self, tokens: int, rows: int) -> int:
+        return tokens * self._shape.activation_bytes + rows * 4 * self._shape.vocabulary
+
+    def manage(self, runner: Runner, pool: BlockPool, block_bytes: int, largest_step_bytes: int) -> None:
+        self._runner, self._pool, self._block_bytes = runner, pool, block_bytes
+        self._largest_step_bytes = largest_step_bytes
+        self.settle(0, 0)
+
+    def settle(self, tokens: int, rows: int) -> None:
+        """Make room for a step whose blocks have been taken, or with no tokens, for being idle."""
+        pool, pager = self._pool, self._model.pager
+        if time.monotonic() - self._measured_at >= _MEASURE_SECONDS:
+            self._measure()
+
+        needed = self.step_bytes(tokens, rows)
+        spare = self.room - max(needed, self._workspace_bytes) - pool.held * self._block_bytes - pager.total_bytes
+        if spare < 0:
+            if 2 * needed < self._workspace_bytes:
+                self._runner.release_workspace()
+                self._workspace_bytes = 0
+            # Cached prefixes keep their share even while weights are paged, since a prefill is dearest then.
+            over_limit = pool.used + pool.cached - pool.limit
+            cached = min(pool.cache_limit, pool.cached - over_limit) if pager.paging else pool.cached + spare // self._block_bytes
+            for block in pool.shrink(empty=0, cached=cached):
+                if self._runner.cache:
+                    self._runner.cache.release(block)
+        self._workspace_bytes = max(self._workspace_bytes, needed)
+        pager.fit(self.room - self._workspace_bytes - pool.held * self._block_bytes)
+
+    def figures(self) -> dict[str, int | str]:
+        return {
+            "budget_bytes": self.budget.total,
+            "budget_source": self.budget.source,
+            "private_bytes": self.budget.private,
+            **self._model.pager.figures(),
+        }
+
+    def _measure(self) -> None:
+        self.budget, self._measured_at = self._limits.budget(), time.monotonic()
+        # What we have claimed may not all be written yet, so the runtime never counts as less than it first was.
+        claimed = self._pool.held * self._block_bytes + self._workspace_bytes + self._model.pager.buffer_bytes
+        self.room = self.budget.usable - max(self._runtime_bytes, self.budget.private - claimed) - _SLACK
+        for_blocks = self.room - self._largest_step_bytes - self._model.pager.least_bytes
+        self._pool.limit = max(0, min(self._pool.capacity, for_blocks // self._block_bytes))

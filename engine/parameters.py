@@ -1,0 +1,76 @@
+"""The ranges of request parameters, which every interface validates alike."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+MAX_STOPS, MAX_STOP_LENGTH, MAX_CHOICES, MAX_BEAMS, MAX_MESSAGES = 64, 1024, 128, 16, 10_000
+
+Temperature = Annotated[float, Field(ge=0, le=100)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+TopK = Annotated[int, Field(ge=-1, lt=2**31)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOPS),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class Body(BaseModel):
+    """Clients send null for what they leave unset."""
+
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class SamplingFields(Body):
+    """Named as `Sampling` names them."""
+
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    typical_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    seed: Seed | None = None
+
+
+class TextPart(Body):
+    type: Annotated[str, Field(pattern="^(text|input_text|output_text)$")]
+    text: str
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Message(Body):
+    model_config = ConfigDict(extra="allow")  # templates read fields of their own, such as `name`
+
+    role: Annotated[str, Field(pattern=r"^\w{1,32}$")]
+    content: Annotated[list[TextPart], BeforeValidator(_as_parts, str | list[TextPart])] = []
+
+    def for_template(self) -> dict[str, Any]:
+        role = "system" if self.role == "developer" else self.role
+        return {**(self.model_extra or {}), "role": role, "content": "\n".join(part.text for part in self.content)}
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The field at fault, and a message that names it."""
+    problem = max(error.errors(), key=lambda problem: len(problem["loc"]))  # of a union, the closest match
+    path = [str(part) for part in problem["loc"] if isinstance(part, int) or part.isidentifier() and part != "str"]
+    field = ".".join(path) or "body"
+    return field, f"{field}: {problem['msg'].removeprefix('Value error, ')}"

@@ -1,0 +1,69 @@
+"""From text or chat messages to token ids."""
+
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from engine.request import RequestError
+
+# Tokenising takes over 100 bytes of memory for each character, so hopeless text is refused before it.
+_CHARACTERS_PER_TOKEN, _LEAST_CHARACTER_LIMIT = 16, 1 << 18
+
+
+class Prompts:
+    """Safe to call from any thread."""
+
+    def __init__(self, tokenizer: Any, context: int) -> None:
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+        self._character_limit = max(_LEAST_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN * context)
+        self.has_template = bool(tokenizer.chat_template)
+
+    def from_text(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        self._check(text, "prompt")
+        with self._lock:
+            # Stating these overrides any truncation or padding that training left in tokenizer.json.
+            tokens: list[int] = self._tokenizer.encode(
+                text, add_special_tokens=add_special_tokens, truncation=False, padding=False, verbose=False
+            )
+        doubled = add_special_tokens and tokens[:2] == [self._tokenizer.bos_token_id] * 2
+        return tokens[1:] if doubled and not text.startswith(self._tokenizer.bos_token * 2) else tokens
+
+    def from_messages(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Control tokens typed into a message stay ordinary text."""
+        if not self.has_template:
+            remedy = "use a completion route, or add a chat_template.jinja to the model"
+            raise RequestError(f"This model has no chat template: {remedy}", "messages")
+        self._check(json.dumps([messages, variables], ensure_ascii=False, default=str), "messages")
+        try:
+            with self._lock:
+                tokens: list[int] = self._tokenizer.apply_chat_template(
+                    list(messages),
+                    add_generation_prompt=add_generation_prompt and not continue_final_message,
+                    continue_final_message=continue_final_message,
+                    sanitize_control_tokens=True,
+                    return_dict=False,
+                    tokenizer_kwargs={"verbose": False},
+                    **variables or {},
+                )
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
+        return tokens
+
+    def _check(self, text: str, field: str) -> None:
+        if len(text) > self._character_limit:
+            message = f"The prompt has {len(text)} characters, and the limit is {self._character_limit}"
+            raise RequestError(message, field, too_long=True)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError("The prompt holds half of a surrogate pair, which is not text", field) from error

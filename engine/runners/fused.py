@@ -1,0 +1,177 @@
+"""Runs a model of the common shape as one compiled program, with no Python between its layers."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from compute import layer_parts as parts
+from compute.attention import attention
+from compute.kv_cache import KVCache
+from compute.matrix import project
+from compute.pages import Pages
+from compute.program import Pointer, Program, Stage
+from engine.runners.anatomy import Anatomy, Layer, Mlp, Normaliser, Projection
+from engine.runners.runner import PackedStep, Runner
+from engine.sequence import Work
+from loaders.weights import Weights
+
+_ANGLE_PAGE = 256  # positions computed at once, always the same ones, so that their bits never vary
+
+
+class _Buffer(Pointer):
+    """Room for up to `rows` by `width` floats. Each use lays out its own rows from the start."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.pages = Pages(4 * rows * width)
+        self._floats = self.pages.bytes.view(torch.float32)
+        self.aim(self._floats)
+
+    def view(self, rows: int, width: int) -> torch.Tensor:
+        return self._floats.as_strided((rows, width), (width, 1))
+
+
+class _Angles(Pointer):
+    """[positions, cosines | sines] from the model's own rotary module, grown as sequences get longer."""
+
+    def __init__(self, module: torch.nn.Module, arguments: tuple[str, ...], positions: range) -> None:
+        super().__init__()
+        self._module, self._arguments, self._positions = module, arguments, positions
+        self._table = self._page(0)
+        self.pairs = self._table.shape[1] // 2
+        self.aim(self._table)
+
+    def reach(self, stop: int) -> None:
+        if stop > len(self._table):
+            pages = [self._page(start) for start in range(len(self._table), stop, _ANGLE_PAGE)]
+            self._table = torch.cat([self._table, *pages])
+            self.aim(self._table)
+
+    def _page(self, start: int) -> torch.Tensor:
+        # Positions past the context would make a dynamic module rescale, for good.
+        positions = (torch.arange(_ANGLE_PAGE) + self._positions[start]).clamp(max=self._positions[-1])
+        cosines, sines = (half[0] for half in self._module(torch.empty(0), positions[None], *self._arguments))
+        pairs = sines.shape[1] // 2
+        repeated = sines[:, :pairs].equal(sines[:, pairs:])
+        return torch.cat([cosines[:, :pairs], sines[:, :pairs]] if repeated else [cosines, sines], 1)
+
+
+class FusedRunner(Runner):
+    name = "fused"
+    cache: KVCache
+
+    def __init__(
+        self, anatomy: Anatomy, weights: Weights, cache: KVCache, max_tokens: int, max_rows: int, positions: range
+    ) -> None:
+        """`positions` is the context. Only a probe has it start past 0."""
+        self._anatomy, self._weights, self.cache, self._shift = anatomy, weights, cache, positions.start
+        layers, self._width = anatomy.layers, anatomy.head.inputs
+        mlps = [layer.mlp for layer in layers if isinstance(layer.mlp, Mlp)]
+        self.invariant = len(mlps) == len(layers)
+
+        wide = max(projection.outputs for projection in [layer.qkv for layer in layers] + [mlp.up for mlp in mlps])
+        inner = max(projection.inputs for projection in [layer.out for layer in layers] + [mlp.down for mlp in mlps])
+        self._stream, self._branch = _Buffer(max_tokens, self._width), _Buffer(max_tokens, self._width)
+        self._wide, self._inner = _Buffer(max_tokens, wide), _Buffer(max_tokens, inner)
+        self._operand = _Buffer(max_tokens, max(inner, self._width) + 64)  # no format needs more than padded fp32
+        self._logits = _Buffer(max_rows, anatomy.head.outputs)
+        kinds = {layer.rotary for layer in layers if layer.rotary is not None}
+        self._angles = {kind: _Angles(anatomy.rotary, kind, positions) for kind in kinds if anatomy.rotary}
+
+        # Once the last layer has attended, only the tokens that need logits matter.
+        body: list[Stage] = []
+        for index, layer in enumerate(layers):
+            body += self._attend(index, layer) + (self._finish(layer) if index < len(layers) - 1 else [])
+        self._body, self._tail = Program(body), Program(self._finish(layers[-1]) + self._head())
+
+    def run(self, works: Sequence[Work]) -> torch.Tensor:
+        anatomy, step = self._anatomy, PackedStep(works, self.cache, self._shift)
+        tokens, rows = len(step.tokens), len(step.rows)
+        for angles in self._angles.values():
+            angles.reach(max(work.stop for work in works))
+        stream = self._stream.view(tokens, self._width)
+        torch.mul(anatomy.embedding(torch.tensor(step.tokens)), anatomy.embedding_factor, out=stream)
+        if anatomy.positions is not None:
+            stream += anatomy.positions(torch.tensor(step.positions))
+        self._body.run(tokens)
+        if 0 < rows < tokens:
+            for values in (stream, self._inner.view(tokens, anatomy.layers[-1].out.inputs)):
+                values[:rows] = values[step.rows]
+        if rows:
+            self._tail.run(rows)
+        return self._logits.view(rows, anatomy.head.outputs)
+
+    def release_workspace(self) -> None:
+        for buffer in (self._stream, self._branch, self._wide, self._inner, self._operand, self._logits):
+            buffer.pages.release()
+
+    def _attend(self, index: int, layer: Layer) -> list[Stage]:
+        """From the stream to the attention's output, in `_inner`."""
+        heads, qkv, width = layer.attention.heads, self._wide, layer.qkv.outputs
+        stages, x = self._normalised_stream(layer.before_attention)
+        stages += self._project(layer.qkv, x, qkv)
+        queries, keys = heads.queries * heads.key_size, heads.keys * heads.key_size
+        stages += _norm(layer.query_norm, qkv, qkv, width, range(queries))
+        stages += _norm(layer.key_norm, qkv, qkv, width, range(queries, queries + keys))
+        if layer.rotary is not None:
+            angles, rotated = self._angles[layer.rotary], heads.queries + heads.keys
+            if 2 * angles.pairs > heads.key_size:
+                raise ValueError("its rotary embedding is wider than its heads")
+            stages.append(parts.rotate(parts.Rotation(qkv, angles, self.cache.tiles, width, rotated, heads.key_size, angles.pairs)))
+        if (width, layer.out.inputs) != (queries + keys + heads.keys * heads.value_size, heads.queries * heads.value_size):
+            raise ValueError("its projections are not as wide as its heads")
+        return stages + attention(qkv, self._inner, self.cache, index, layer.attention)
+
+    def _finish(self, layer: Layer) -> list[Stage]:
+        stages = self._project(layer.out, self._inner, self._branch) + self._add_branch(layer.after_attention, layer)
+        norm, x = self._normalised_stream(layer.before_mlp)
+        stages += norm
+        if isinstance(mlp := layer.mlp, Mlp):
+            gated = mlp.up.outputs == 2 * mlp.down.inputs
+            stages += self._project(mlp.up, x, self._wide)
+            stages.append(parts.activate(parts.Activation(self._wide, self._inner, mlp.down.inputs, gated, *mlp.activation)))
+            stages += self._project(mlp.down, self._inner, self._branch)
+        else:
+            stages.append(partial(self._call_module, mlp, x))
+        return stages + self._add_branch(layer.after_mlp, layer)
+
+    def _head(self) -> list[Stage]:
+        anatomy = self._anatomy
+        stages, x = self._normalised_stream(anatomy.final_norm)
+        stages += self._project(anatomy.head, x, self._logits)
+        if anatomy.logit_divisor != 1 or anatomy.logit_softcap:
+            job = parts.LogitTransform(self._logits, anatomy.head.outputs, anatomy.logit_divisor, anatomy.logit_softcap)
+            stages.append(parts.transform_logits(job))
+        return stages
+
+    def _normalised_stream(self, norm: Normaliser | None) -> tuple[list[Stage], _Buffer]:
+        stages = _norm(norm, self._stream, self._branch, self._width, range(self._width))
+        return stages, self._branch if norm else self._stream
+
+    def _add_branch(self, norm: Normaliser | None, layer: Layer) -> list[Stage]:
+        residual = parts.Residual(self._stream, self._branch, self._width, layer.residual_factor)
+        return [*_norm(norm, self._branch, self._branch, self._width, range(self._width)), parts.add_residual(residual)]
+
+    def _project(self, projection: Projection, x: _Buffer, y: _Buffer) -> list[Stage]:
+        if self._weights.rehearsing:
+            return [partial(self._rehearse, projection, x, y)]
+        matrices = [self._weights.matrices[stored] for stored in projection.matrices]
+        return list(project(matrices, x, self._operand, y, projection.bias))
+
+    def _rehearse(self, projection: Projection, x: _Buffer, y: _Buffer, tokens: int) -> None:
+        products = [self._weights.multiply(stored, x.view(tokens, projection.inputs)) for stored in projection.matrices]
+        y.view(tokens, projection.outputs).copy_(torch.cat(products, 1) + (0 if projection.bias is None else projection.bias))
+
+    def _call_module(self, module: torch.nn.Module, x: _Buffer, tokens: int) -> None:
+        output = module(x.view(tokens, self._width)[None])
+        self._branch.view(tokens, self._width).copy_((output[0] if isinstance(output, tuple) else output).view(tokens, -1))
+
+
+def _norm(norm: Normaliser | None, source: _Buffer, target: _Buffer, width: int, columns: range) -> list[Stage]:
+    """A norm that is narrower than its columns applies to each head among them."""
+    if norm is None:
+        return []
+    size = len(norm.weight)
+    job = parts.Norm(source, target, norm.weight, norm.bias, width, columns.start, len(columns) // size, size, norm.centred, norm.epsilon)
+    return [parts.normalise(job)]

@@ -1,0 +1,107 @@
+"""Finds the fastest runner that reproduces a model. A declaration is no proof, so each is tried against it."""
+
+import logging
+from array import array
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import torch
+
+from compute.attention import AttentionOptions
+from compute.floats import FP32
+from compute.kv_cache import KVCache
+from engine.runners import packed
+from engine.runners.anatomy import Anatomy, read_anatomy
+from engine.runners.fused import FusedRunner
+from engine.runners.general import Continuation, GeneralRunner
+from engine.runners.packed import PackedRunner, UnsupportedError
+from engine.runners.runner import Runner
+from engine.sequence import Sequence, Work
+from loaders.errors import CheckpointError, first_line
+from loaders.weights import Weights
+
+log = logging.getLogger("tierserve")
+_LENGTH = 6
+_STEPS = [((0, 3), (0, 2)), ((3, 5), (2, 6)), ((5, 6),)]  # the spans of two sequences
+
+
+@dataclass
+class Findings:
+    anatomy: Anatomy | None = None  # where the fused runner serves
+    attention: list[AttentionOptions] | None = None  # where the packed one does too
+    continuation: Continuation = "many tokens"  # for the general one
+    passed_over: dict[str, str] = field(default_factory=dict)  # why, for each faster runner
+
+
+def probe(model: Any, weights: Weights | None, context: int, vocabulary: int) -> Findings:
+    """Leaves the model set to the attention that the chosen runner needs."""
+    findings = Findings()
+    tokens = torch.randint(vocabulary, (2, _LENGTH), generator=torch.Generator().manual_seed(0))
+    config = model.config.get_text_config()
+    # SDPA cannot cap scores.
+    usual = "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
+
+    def passes(name: str, attempt: Callable[[], None]) -> bool:
+        try:
+            attempt()
+        except Exception as error:  # whatever a model raises when run in a way that it does not expect
+            findings.passed_over[name] = first_line(error)
+            log.debug("Passed over the %s runner", name, exc_info=True)
+        return name not in findings.passed_over
+
+    with weights.rehearsal() if weights else nullcontext():
+        if weights and passes("packed", lambda: _probe_packed(model, weights, tokens, context, findings, passes)):
+            return findings
+        _use_attention(model, usual)
+        expected = torch.stack([model(input_ids=row[None].to(model.device), use_cache=False).logits[0] for row in tokens])
+        tolerance = 1e-3 if weights else 0.1  # real 8- and 16-bit weights are noisier than stand-ins
+        for findings.continuation in get_args(Continuation):
+            runner = GeneralRunner(model, findings.continuation)
+            if passes(findings.continuation, lambda: _compare(runner, tokens, expected, tolerance)):  # noqa: B023
+                return findings
+    raise CheckpointError(f"Cannot serve {config.model_type} models: {findings.passed_over['nothing']}")
+
+
+def _probe_packed(
+    model: Any, weights: Weights, tokens: torch.Tensor, context: int, findings: Findings,
+    passes: Callable[[str, Callable[[], None]], bool],
+) -> None:  # fmt: skip
+    if not model._can_set_attn_implementation():
+        raise UnsupportedError("it does not use transformers' attention interface")
+    shift = max(0, context // 2 - _LENGTH)  # some models treat far positions differently
+    _use_attention(model, "eager")
+    positions = (torch.arange(_LENGTH) + shift).expand_as(tokens)
+    expected = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+    _use_attention(model, packed.NAME)
+    calls = packed.trace_attention(model)
+    layers = [options for _, options in calls]
+    cache = KVCache([layer.heads for layer in layers], FP32, len(tokens))
+
+    def fuse() -> None:
+        anatomy, room = read_anatomy(model, calls), tokens.numel()
+        _compare(FusedRunner(anatomy, weights, cache, room, room, range(shift, max(context, _LENGTH))), tokens, expected)
+        findings.anatomy = anatomy
+
+    if not passes("fused", fuse):
+        _compare(PackedRunner(model, layers, cache, shift), tokens, expected)
+    findings.attention = layers
+
+
+def _use_attention(model: Any, name: str) -> None:
+    if model._can_set_attn_implementation():
+        model.set_attn_implementation(name)
+
+
+def _compare(runner: Runner, tokens: torch.Tensor, expected: torch.Tensor, tolerance: float = 1e-4) -> None:
+    sequences = [Sequence(row) for row in tokens.tolist()]
+    for block, sequence in enumerate(sequences):
+        sequence.blocks = array("q", [block])
+    for spans in _STEPS:
+        works = [Work(sequence, *span, rows=span[1] - span[0]) for sequence, span in zip(sequences, spans, strict=False)]
+        wanted = torch.cat([logits[work.start : work.stop] for logits, work in zip(expected, works, strict=False)])
+        wanted = wanted.float().cpu()
+        error = (runner.run(works) - wanted).norm() / wanted.norm()
+        if not error <= tolerance:
+            raise UnsupportedError(f"its logits come out {error:.1e} away from the model's own")

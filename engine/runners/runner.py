@@ -1,0 +1,37 @@
+"""What the engine asks of a runner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from compute.kv_cache import KVCache
+from engine.sequence import Work
+
+
+class Runner(ABC):
+    name: str
+    cache: KVCache | None = None  # None where each sequence keeps the model's own state
+    invariant = False  # whether a token's logits have the same bits in any batch
+
+    @abstractmethod
+    def run(self, works: Sequence[Work]) -> torch.Tensor:
+        """Contiguous fp32 [rows, vocabulary] on the CPU, for each work's rows in turn; valid until the next run."""
+
+    def release_workspace(self) -> None:  # noqa: B027
+        """Give back the memory that a large step took."""
+
+
+class PackedStep:
+    """All the works' tokens in one row."""
+
+    def __init__(self, works: Sequence[Work], cache: KVCache, shift: int) -> None:
+        """`shift` moves positions but not cache slots, so that a probe can try far ones cheaply."""
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.rows: list[int] = []  # where the tokens that need logits are
+        for work in works:
+            self.tokens += work.sequence.tokens[work.start : work.stop]
+            self.positions += range(work.start + shift, work.stop + shift)
+            self.rows += range(len(self.tokens) - work.rows, len(self.tokens))
+        cache.begin_step((work.start, work.count, work.sequence.blocks) for work in works)

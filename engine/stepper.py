@@ -1,0 +1,92 @@
+"""The engine's step: schedule, run, record."""
+
+import logging
+
+from compute.sampling import Drawer
+from engine.assembly import Assembly
+from engine.generation import Generation
+from engine.request import GenerationError
+from engine.scheduler import Step
+from engine.sequence import Sequence
+from loaders.errors import LoadError
+
+log = logging.getLogger("tierserve")
+
+
+class Stepper:
+    """Belongs to the one thread that owns the model."""
+
+    def __init__(self, parts: Assembly) -> None:
+        self._parts, self._scheduler = parts, parts.scheduler
+        self._drawer = Drawer(parts.scheduler.max_rows)
+        self.generations: dict[Generation, None] = {}  # oldest first
+
+    def add(self, generation: Generation) -> None:
+        self.generations[generation] = None
+        self._scheduler.add(generation.sequences[0])
+
+    def remove(self, generation: Generation) -> None:
+        if generation in self.generations:
+            del self.generations[generation]
+            for sequence in generation.sequences:
+                self._scheduler.remove(sequence)
+
+    def fail(self, generations: list[Generation], error: Exception) -> None:
+        for generation in generations:
+            self.remove(generation)
+            generation.writer.fail(error)
+
+    def step(self) -> None:
+        """Raises only if nothing more can be served."""
+        step = self._scheduler.schedule()
+        owners = {sequence: generation for generation in self.generations for sequence in generation.sequences}
+        active = list(dict.fromkeys(owners[work.sequence] for work in step.works))
+        try:
+            self._run(step, owners)
+        except Exception as error:
+            log.error("A step failed: %s", error, exc_info=not isinstance(error, LoadError))
+            self._scheduler.discard_computed()
+            cause = error if isinstance(error, LoadError) else type(error).__name__
+            self.fail([g for g in active if g in self.generations], GenerationError(f"The model failed to run: {cause}"))
+        # Checked after the weights were used and before anything is sent, so that no wrong text leaves.
+        self._check_files()
+        for generation in active:
+            if generation in self.generations:
+                if generation.writer.finished:
+                    self.remove(generation)
+                generation.writer.send()
+
+    def rest(self) -> bool:
+        """Housekeeping while there are no requests. Returns whether there is more of it."""
+        self._check_files()
+        cpu, memory = self._parts.model.cpu, self._parts.memory
+        busy = bool(cpu and cpu.use_idle_time())
+        if memory:
+            memory.settle(0, 0)
+        return busy
+
+    def _run(self, step: Step, owners: dict[Sequence, Generation]) -> None:
+        runner = self._parts.runner
+        if self._parts.memory:
+            self._parts.memory.settle(step.tokens, step.rows)
+        for source, target in step.copies if runner.cache else ():
+            runner.cache.copy(source, target)
+        logits = runner.run(step.works).numpy()
+
+        rows = [(work.sequence, position) for work in step.works for position in range(work.stop - work.rows, work.stop)]
+        width, address = logits.shape[1], logits.ctypes.data
+        results = self._drawer([owners[s].draw(s, position, address + 4 * width * row, width) for row, (s, position) in enumerate(rows)])
+
+        first = 0
+        for work in step.works:
+            generation, own = owners[work.sequence], slice(first, first + work.rows)
+            first += work.rows
+            try:
+                if generation in self.generations:
+                    generation.record(work, logits[own], results[own], self._scheduler)
+            except GenerationError as error:
+                self.fail([generation], error)
+
+    def _check_files(self) -> None:
+        if self._parts.model.cpu:
+            self._parts.model.cpu.check_files()

@@ -1,0 +1,59 @@
+"""Turns a request's chosen tokens into its reply, and knows when that is finished."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal, TypeAlias
+
+from engine.request import Finish, Reply, Request, Token
+from engine.text import Detokeniser, StopScanner, Vocabulary
+
+Listener: TypeAlias = Callable[[Reply | Exception], None]  # called on the engine's thread
+
+
+class ReplyWriter:
+    def __init__(self, request: Request, vocabulary: Vocabulary, eos: frozenset[int], listener: Listener) -> None:
+        assert request.max_tokens is not None
+        self.request, self.vocabulary, self.max_tokens = request, vocabulary, request.max_tokens
+        self.end_tokens = request.stop_tokens | (frozenset() if request.ignore_eos else eos)
+        self.generated = self.cached_tokens = 0
+        self.finished = False
+        self._listener, self._pending = listener, Reply()
+        self._text = Detokeniser(vocabulary, request.prompt, keep_special=request.keep_special)
+        self._stops = StopScanner(request.stop, keep=request.keep_stop)
+        if request.score_prompt:
+            self._prompt_text = Detokeniser(vocabulary, [], keep_special=True)
+            self.add_prompt_token(request.prompt[0], None, ())
+
+    def add_prompt_token(self, token: int, logprob: float | None, top: tuple[tuple[int, float], ...]) -> None:
+        last = len(self._pending.prompt) == len(self.request.prompt) - 1
+        text = self._prompt_text.add(token) + (self._prompt_text.flush() if last else "")
+        self._pending.prompt.append(Token(token, text, logprob, top))
+
+    def add(self, token: int, logprob: float, top: tuple[tuple[int, float], ...] = ()) -> None:
+        self.generated += 1
+        ends = token in self.end_tokens
+        last = ends or self.generated == self.max_tokens
+        text = ("" if ends else self._text.add(token)) + (self._text.flush() if last else "")
+        if self.generated >= self.request.min_tokens:
+            text = self._stops.add(text)
+        self._pending.tokens.append(Token(token, text, logprob, top))
+        if self._stops.matched is not None:
+            self.finish("stop")
+        elif last:
+            self._pending.tokens[-1] = replace(self._pending.tokens[-1], text=text + self._stops.flush())
+            self.finish("eos" if ends else "length")
+
+    def finish(self, reason: Literal["eos", "stop", "length"]) -> None:
+        sampling = self.request.sampling
+        counts = len(self.request.prompt), self.cached_tokens, self.generated
+        self._pending.finish = Finish(reason, self._stops.matched, *counts, sampling.seed if sampling.temperature else None)
+        self.finished = True
+
+    def send(self) -> None:
+        if self.finished or (self.request.stream and self._pending.tokens):
+            piece, self._pending = self._pending, Reply()
+            self._listener(piece)
+
+    def fail(self, error: Exception) -> None:
+        self.finished = True
+        self._listener(error)

@@ -1,0 +1,1 @@
+"""Checkpoints, memory and tiers. Knows nothing of requests."""

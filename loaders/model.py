@@ -1,0 +1,99 @@
+"""Builds transformers' own model, tokenizer and config from a source."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from loaders.errors import CheckpointError, LoadError, first_line
+from loaders.source import Source
+
+log = logging.getLogger("tierserve")
+
+
+@contextmanager
+def explained(what: str, source: Source) -> Iterator[None]:
+    """transformers raises all kinds of exception for files that it cannot use."""
+    try:
+        yield
+    except (LoadError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise CheckpointError(f"{source.name} ships its own code: pass --trust-remote-code if you trust it") from error
+        raise CheckpointError(f"Cannot load the {what} of {source.name}: {first_line(error)}") from error
+
+
+def _options(source: Source) -> dict[str, Any]:
+    return {"trust_remote_code": source.settings.trust_remote_code}
+
+
+def load_config(source: Source) -> Any:
+    stated = source.read_json("config.json")
+    if quantized := stated.get("quantization_config"):
+        method = quantized.get("quant_method", "bitsandbytes") if isinstance(quantized, dict) else quantized
+        raise CheckpointError(f"{source.name} is already quantised ({method}): serve the 16-bit original with --tier")
+    with explained("config", source):
+        return transformers.AutoConfig.from_pretrained(source.folder, **_options(source))
+
+
+def load_tokenizer(source: Source, config: Any) -> Any:
+    with explained("tokenizer", source):
+        return transformers.AutoTokenizer.from_pretrained(source.tokenizer_folder, config=config, **_options(source))
+
+
+def _model_class(source: Source, config: Any) -> Any:
+    remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+    if remote and source.settings.trust_remote_code:
+        return transformers.dynamic_module_utils.get_class_from_dynamic_module(remote, source.folder)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise CheckpointError(f"{source.name} is a {config.model_type} model, not a decoder-only language model")
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def build_model(source: Source, config: Any, tensors: Mapping[str, torch.Tensor], **options: Any) -> Any:
+    """transformers' loader applies its renames, merges and ties to `tensors`, and makes the unsaved buffers."""
+    with explained("weights", source), _quiet():
+        model_class = _model_class(source, config)
+        if model_class.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()
+        model, report = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=dict(tensors),
+            generation_config=transformers.GenerationConfig(),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise CheckpointError(f"{source.name} lacks the weight {missing[0]}{more}: save the whole model again")
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        raise CheckpointError(f"{name} is {list(found)} in {source.name}, but config.json implies {list(expected)}")
+    if unused := sorted(report["unexpected_keys"]):
+        log.warning("The model does not use %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if getattr(config, "tie_word_embeddings", False) and head is not None and head.weight is not table.weight:
+        log.warning("config.json ties the output head to the embedding, but both are stored and differ: using both")
+    return model.eval().requires_grad_(False)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silences transformers' load report and its progress bar; we report the same in a line."""
+    controls = transformers.utils.logging
+    level, hook = controls.get_verbosity(), controls.set_tqdm_hook(_no_bar)
+    controls.set_verbosity_error()
+    try:
+        yield
+    finally:
+        controls.set_verbosity(level)
+        controls.set_tqdm_hook(hook)
+
+
+def _no_bar(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return make_bar(*args, **kwargs | {"disable": True})

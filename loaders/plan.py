@@ -1,0 +1,151 @@
+"""What would go where, from byte counts alone. An out-of-memory kill raises nothing, so this comes before loading."""
+
+import importlib.util
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from compute.floats import FLOAT_TYPES
+from compute.kv_cache import BLOCK
+from configs.settings import Settings, Tier
+from loaders.budget import Budget
+from loaders.checkpoint import Header
+from loaders.errors import in_units
+from loaders.read_ahead import AHEAD
+from loaders.repack import choose_recipe
+from loaders.stored import CHUNK_BYTES
+
+LEAST_CONTEXT = 16 * BLOCK  # tokens of KV without which we do not start
+LEAST_STEP = 32  # tokens
+_LOADING_BYTES = 128 << 20  # the tokenizer, the model's code and compiled kernels, which come after the plan
+_GPU_SHARE = 0.85  # of free memory, for weights; the rest is for the KV cache and activations
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    free_bytes: int
+    has_bf16: bool
+
+
+def find_gpus(limit: int | None) -> list[Gpu]:
+    return [
+        Gpu(
+            torch.cuda.get_device_name(index),
+            min(torch.cuda.mem_get_info(index)[0], limit or 1 << 62),
+            torch.cuda.get_device_capability(index) >= (8, 0),
+        )
+        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    ]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Sizes from the config, for what the headers cannot tell."""
+
+    vocabulary: int
+    kv_numbers: int  # for each token
+    activation_bytes: int  # for each token of a step
+    routed_share: float  # of the experts, for one token
+    tied: bool
+
+    @classmethod
+    def of(cls, config: Any) -> "Shape":
+        text = config.get_text_config()
+
+        def first(*names: str, default: int) -> int:
+            values = (getattr(text, name, None) for name in names)
+            return next((value for value in values if isinstance(value, int) and value > 0), default)
+
+        hidden, heads = first("hidden_size", default=4096), first("num_attention_heads", default=1)
+        width = first("num_key_value_heads", default=heads) * first("head_dim", default=hidden // heads)
+        inner = first("intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
+        experts = first("num_local_experts", "num_experts", "n_routed_experts", default=1)
+        return cls(
+            vocabulary=text.vocab_size,
+            kv_numbers=2 * width * first("num_hidden_layers", default=1),
+            activation_bytes=4 * (4 * inner + 8 * hidden),
+            routed_share=first("num_experts_per_tok", default=experts) / experts,
+            tied=bool(getattr(config, "tie_word_embeddings", False)),
+        )
+
+
+@dataclass
+class TierPlan:
+    tier: Tier
+    usable: bool
+    reason: str
+    weight_bytes: int = 0
+    room_bytes: int = 0  # for weights, buffers and the KV cache together
+    kv_token_bytes: int = 0
+    # CPU tiers: bytes that a step multiplies by, for each part of the model.
+    dense: dict[str, int] = field(default_factory=dict)
+    expert_bytes: int = 0
+    buffer_bytes: int = 0  # needed once weights are streamed
+
+
+def plan_tiers(
+    settings: Settings, headers: Sequence[Header], shape: Shape, budget: Budget, gpus: Sequence[Gpu]
+) -> list[TierPlan]:
+    return [
+        _plan_gpu(tier, headers, shape, gpus) if tier.startswith("gpu") else _plan_cpu(tier, headers, shape, budget)
+        for tier in settings.tier
+    ]
+
+
+def _plan_gpu(tier: Tier, headers: Sequence[Header], shape: Shape, gpus: Sequence[Gpu]) -> TierPlan:
+    if not gpus:
+        return TierPlan(tier, False, "no CUDA GPU")
+    if tier == "gpu-int8" and not importlib.util.find_spec("bitsandbytes"):
+        return TierPlan(tier, False, "bitsandbytes is not installed")
+
+    def is_quantised(header: Header) -> bool:  # bitsandbytes leaves embeddings, the head and experts alone
+        plain = len(header.shape) == 2 and header.shape[0] != shape.vocabulary and not _is_expert(header)
+        return tier == "gpu-int8" and plain
+
+    size = sum(header.count * (1 if is_quantised(header) else 2) for header in headers)
+    room = int(sum(gpu.free_bytes for gpu in gpus) * _GPU_SHARE)
+    fits, sizes = size <= room, f"{in_units(size)} of weights, {in_units(room)} of GPU memory for them"
+    reason = sizes if fits or tier == "gpu-int8" else f"{sizes}; the rest is offloaded"
+    return TierPlan(tier, fits or tier == "gpu-fp16", reason, size, room, 2 * shape.kv_numbers)
+
+
+def _is_expert(header: Header) -> bool:
+    return ".experts." in header.name
+
+
+def _plan_cpu(tier: Tier, headers: Sequence[Header], shape: Shape, budget: Budget) -> TierPlan:
+    plan = TierPlan(tier, True, "", kv_token_bytes=shape.kv_numbers * (4 if tier == "cpu-fp32" else 2))
+    has_head, small_bytes = any("lm_head" in header.name for header in headers), 0
+    for header in headers:
+        is_table = re.search(r"embed(?!_out)|\bw[tp]e\b", header.name) and len(header.shape) == 2
+        if is_table and not (shape.tied and not has_head and header.shape[0] == shape.vocabulary):
+            continue  # read by row
+        if header.dtype not in FLOAT_TYPES or len(header.shape) not in (2, 3):
+            small_bytes += 4 * header.count
+            continue
+        recipe = choose_recipe(tier, header, shape.vocabulary)
+        size = int(header.count * recipe.bits / 8) if recipe else header.size
+        if _is_expert(header):
+            plan.expert_bytes += size
+        else:
+            layer = re.search(r"\.(\d+)\.", header.name)
+            part = f"layer {layer[1]}" if layer else "output head"
+            plan.dense[part] = plan.dense.get(part, 0) + size
+
+    plan.weight_bytes = sum(plan.dense.values()) + plan.expert_bytes
+    plan.buffer_bytes = min(plan.weight_bytes, AHEAD * CHUNK_BYTES * (2 if plan.expert_bytes else 1))
+    step_bytes = LEAST_STEP * (shape.activation_bytes + 4 * shape.vocabulary)
+    plan.room_bytes = budget.usable - budget.private - _LOADING_BYTES - small_bytes - step_bytes
+    lacking = plan.buffer_bytes + LEAST_CONTEXT * plan.kv_token_bytes - plan.room_bytes
+    if lacking > 0:
+        least = budget.total + lacking * 33 // 32 + (8 << 20)  # the margin grows with the budget
+        plan.usable = False
+        plan.reason = f"needs a budget of at least {least >> 20} MiB, and has {in_units(budget.total)} ({budget.source})"
+    else:
+        fate = "fit in" if plan.weight_bytes + LEAST_CONTEXT * plan.kv_token_bytes <= plan.room_bytes else "page through"
+        plan.reason = f"{in_units(plan.weight_bytes)} of weights {fate} a budget of {in_units(budget.total)} ({budget.source})"
+    return plan

@@ -1,0 +1,134 @@
+"""Finds a model's files in a folder or on the hub, and downloads no more than is needed."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from configs.settings import Settings
+from loaders.errors import CheckpointError, first_line
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
+_SMALL_FILES = (
+    *_TOKENIZER_FILES,
+    *("config.json", "generation_config.json", "adapter_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*", "model.safetensors.index.json", "pytorch_model.bin.index.json"),
+)
+
+
+class Source:
+    """`folder` holds the model's small files from the start, and each shard once `fetch` has named it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.name = settings, settings.model
+        self.commit: str | None = None
+        self._token = settings.token and settings.token.get_secret_value()
+        self._root = Path(self.name).expanduser()
+        if not self._root.is_dir():
+            self._root = self._download_small_files()
+            self.commit = self._root.name
+        self.folder = self._root / settings.subfolder
+        if not (self.folder / "config.json").is_file():
+            adapter = (self.folder / "adapter_config.json").is_file()
+            remedy = "merge the adapter into its base model" if adapter else "name the folder that has it, or --subfolder"
+            raise CheckpointError(f"{PurePosixPath(self.name, settings.subfolder)} has no config.json: {remedy}")
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """A trainer's checkpoint folder often leaves the tokenizer in its parent."""
+        for folder in (self.folder, self._root):
+            if any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+                return folder
+        raise CheckpointError(f"{self.name} has no tokenizer: save the base model's there with save_pretrained")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """A small file's settings, or none if it is absent."""
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes()) if path.exists() else {}
+        except (OSError, ValueError, RecursionError) as error:
+            raise CheckpointError(f"Cannot read {path}: {first_line(error)}") from error
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} does not hold a JSON object")
+        return content
+
+    def shard_names(self) -> list[str]:
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            index = f"{single}.index.json"
+            # As in transformers, a single file wins over an index that an earlier save left behind.
+            if (self.folder / single).exists():
+                names = [single]
+            elif (self.folder / index).exists():
+                names = self._indexed_shards(index)
+            elif self._on_hub(single):
+                names = [single]
+            else:
+                continue
+            if single.endswith(".bin") and not self.settings.allow_pickle:
+                raise CheckpointError(f"{self.name} has only pickled weights: pass --allow-pickle if you trust them")
+            return names
+        raise CheckpointError(f"{self.name} has no model.safetensors and no model.safetensors.index.json")
+
+    def fetch(self, name: str) -> Path:
+        if self.commit and not (self.folder / name).exists():
+            with self._explained():
+                hub.hf_hub_download(self.name, local_files_only=self.settings.offline, **self._hub_file(name))
+        return self.folder / name
+
+    def remote_header(self, name: str) -> dict[str, tuple[str, list[int]]]:
+        """Each tensor's dtype and shape in a shard that has not been downloaded."""
+        with self._explained():
+            tensors = hub.parse_safetensors_file_metadata(self.name, **self._hub_file(name)).tensors
+        return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+    def _indexed_shards(self, index: str) -> list[str]:
+        shards = self.read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
+            raise CheckpointError(f"{self.folder / index} has no weight_map from tensors to files")
+        for name in shards.values():
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise CheckpointError(f"{self.folder / index} names {name!r}, which is outside the model's folder")
+        return sorted(set(shards.values()))
+
+    def _on_hub(self, name: str) -> bool:
+        if not self.commit or self.settings.offline or hub.is_offline_mode():
+            return False
+        with self._explained():
+            return hub.file_exists(self.name, **self._hub_file(name))
+
+    def _hub_file(self, name: str) -> dict[str, Any]:
+        return {"filename": str(PurePosixPath(self.settings.subfolder, name)), "revision": self.commit, "token": self._token}
+
+    def _download_small_files(self) -> Path:
+        if self._root.exists():
+            raise CheckpointError(f"{self.name} is a file: name the folder that holds config.json and the weights")
+        names = [*_SMALL_FILES, *(["*.py"] if self.settings.trust_remote_code else [])]
+        patterns = [*names, *(str(PurePosixPath(self.settings.subfolder, name)) for name in names)]
+        with self._explained():
+            folder = hub.snapshot_download(
+                self.name,
+                revision=self.settings.revision,
+                token=self._token,
+                local_files_only=self.settings.offline,
+                allow_patterns=patterns,
+            )
+        return Path(folder)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.HFValidationError as error:
+            raise CheckpointError(f"There is no folder {self.name}") from error
+        except hub_errors.GatedRepoError as error:
+            raise CheckpointError(f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+        except hub_errors.RevisionNotFoundError as error:
+            raise CheckpointError(f"{self.name} has no revision {self.settings.revision}") from error
+        except hub_errors.RepositoryNotFoundError as error:
+            raise CheckpointError(f"{self.name} is no folder, and no hub model that HF_TOKEN may read") from error
+        except Exception as error:  # the hub client passes on its HTTP library's errors too
+            raise CheckpointError(f"{self.name} is no folder, and the hub did not supply it: {first_line(error)}") from error

@@ -1,0 +1,64 @@
+"""The tier chain: plan every tier, then load the first that can serve."""
+
+import gc
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from configs.settings import Settings
+from loaders.budget import Limits
+from loaders.checkpoint import Checkpoint
+from loaders.cpu_tier import CpuModel
+from loaders.errors import CapacityError
+from loaders.gpu_tier import load_on_gpu
+from loaders.model import load_config, load_tokenizer
+from loaders.plan import Shape, TierPlan, find_gpus, plan_tiers
+from loaders.source import Source
+
+log = logging.getLogger("tierserve")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    source: Source
+    module: Any
+    tokenizer: Any
+    generation_config: dict[str, Any]
+    shape: Shape
+    plan: TierPlan
+    passed_over: dict[str, str]  # why, for each earlier tier
+    cpu: CpuModel | None
+
+
+def load(settings: Settings, limits: Limits) -> LoadedModel:
+    source = Source(settings)
+    config = load_config(source)
+    checkpoint = Checkpoint([source.fetch(name) for name in source.shard_names()])
+    shape, budget = Shape.of(config), limits.budget()
+    gpus = find_gpus(settings.gpu_memory) if any(tier.startswith("gpu") for tier in settings.tier) else []
+    plans = plan_tiers(settings, list(checkpoint.entries.values()), shape, budget, gpus)
+    tokenizer, generation_config = load_tokenizer(source, config), source.read_json("generation_config.json")
+
+    passed_over: dict[str, str] = {}
+    for plan in plans:
+        try:
+            if not plan.usable:
+                raise CapacityError(plan.reason)
+            if plan.tier.startswith("gpu"):
+                cpu, module = None, load_on_gpu(source, config, checkpoint, plan, gpus, budget.usable - budget.private)
+            else:
+                cpu = CpuModel(source, config, checkpoint, plan.tier, plan.room_bytes)
+                module = cpu.module
+        except CapacityError as error:
+            passed_over[plan.tier] = str(error)
+        else:
+            for tier, reason in passed_over.items():
+                log.info("Passed over %s: %s", tier, reason)
+            log.info("Tier %s: %s", plan.tier, plan.reason)
+            return LoadedModel(source, module, tokenizer, generation_config, shape, plan, passed_over, cpu)
+        if gpus:
+            gc.collect()
+            torch.cuda.empty_cache()
+    raise CapacityError("No tier can serve. " + "; ".join(f"{tier}: {why}" for tier, why in passed_over.items()))

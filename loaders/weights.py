@@ -1,0 +1,43 @@
+"""The matrices that a model multiplies by, in the order of their first use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from compute.matrix import Matrix
+from loaders.stored import StoredMatrix
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.matrices: dict[StoredMatrix, Matrix] = {}
+        self.rehearsing = False
+
+    def enlist(self, stored: StoredMatrix) -> Matrix:
+        if (matrix := self.matrices.get(stored)) is None:
+            matrix = self.matrices[stored] = stored.in_place()
+        return matrix
+
+    def multiply(self, stored: StoredMatrix, x: torch.Tensor) -> torch.Tensor:
+        matrix = self.enlist(stored)
+        return _stand_in(stored, x) if self.rehearsing else matrix(x)
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Within this every matrix is a cheap, exact stand-in, so a model can be probed without reading it."""
+        before, self.rehearsing = self.rehearsing, True
+        try:
+            yield
+        finally:
+            self.rehearsing = before
+
+
+def _stand_in(stored: StoredMatrix, x: torch.Tensor) -> torch.Tensor:
+    """Each output is one input times a factor, both by chance, and differently for each stored matrix."""
+    outputs, inputs = stored.shape
+    chance = torch.Generator().manual_seed(stored.runs[0].offset)
+    columns = torch.randint(inputs, (outputs,), generator=chance)
+    # Pulling the scale halfway to 1 keeps every part of a layer visible in the result, and a wrong scale too.
+    x = x.float() / (x.float().square().mean(-1, keepdim=True) + 1e-12) ** 0.25
+    return x.index_select(-1, columns) * torch.empty(outputs).uniform_(-1.5, 1.5, generator=chance)
