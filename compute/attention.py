@@ -100,7 +100,8 @@ def _append(job: _Job, team: Team) -> None:
 
 @emitted
 def _score(
-    e: Emitter, float_type: Value, queries: Value, key_size: Value, rows: Value, table: Value, blocks: Value, scores: Value
+    e: Emitter, float_type: Value, queries: Value, key_size: Value, rows: Value,
+    table: Value, blocks: Value, scores: Value,
 ) -> None:  # fmt: skip
     """scores[rows, blocks * BLOCK] = queries @ keys, while the values that follow those keys are prefetched."""
     for kind in e.cases(float_type, _CACHE_TYPES):
@@ -135,7 +136,8 @@ def _mix(
 
 @emitted
 def _weigh(
-    e: Emitter, scores: Value, count: Value, first: Value, stop: Value, softcap: Value, state: Value, sums: Value, width: Value
+    e: Emitter, scores: Value, count: Value, first: Value, stop: Value,
+    softcap: Value, state: Value, sums: Value, width: Value,
 ) -> None:  # fmt: skip
     """Turn one query's scores into weights; only keys from `first` up to `stop` are visible.
 

@@ -7,7 +7,7 @@ serves every tile shape and vector width. Addresses are plain integers that coun
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -135,7 +135,7 @@ class Emitter:
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
 
-    def constant(self, kind: ir.Type, number: float | list[int]) -> Value:
+    def constant(self, kind: ir.Type, number: float | Sequence[float]) -> Value:
         return Value(self.builder, kind(number))
 
     def load(self, kind: ir.Type, address: Value) -> Value:

@@ -12,7 +12,7 @@ from compute.team import Team, claim
 
 
 class Norm(NamedTuple):
-    """Normalises `count` neighbouring runs of `size` numbers in each token's row, from `offset`."""
+    """Normalises `runs` neighbouring runs of `size` numbers in each token's row, from `offset`."""
 
     source: Address  # Pointer to fp32 [tokens, width]
     target: Address  # Pointer to the same shape; may be the source
@@ -20,7 +20,7 @@ class Norm(NamedTuple):
     bias: Address  # fp32 [size], or None
     width: int
     offset: int
-    count: int
+    runs: int
     size: int
     centred: int  # 1 for a layer norm, 0 for an RMS norm
     epsilon: float
@@ -29,7 +29,7 @@ class Norm(NamedTuple):
 @Kernel
 def normalise(job: Norm, team: Team) -> None:
     for token in claim(team, team.tokens, 1):
-        for run in range(job.count):
+        for run in range(job.runs):
             at = 4 * (token * job.width + job.offset + run * job.size)
             source, target = integer_at(job.source) + at, integer_at(job.target) + at
             mean = row_total(source, job.size) / job.size if job.centred else 0.0

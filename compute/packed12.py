@@ -40,7 +40,9 @@ def _rotate(codes: Value, bits: int) -> Value:
 
 
 @emitted
-def _unpack_groups(e: Emitter, source: Value, target: Value, groups: Value, base: Value, ahead: Value, pace: Value) -> Value:
+def _unpack_groups(
+    e: Emitter, source: Value, target: Value, groups: Value, base: Value, ahead: Value, pace: Value
+) -> Value:
     bases, fetched = base.convert("trunc", I8).spread(32), Variable(ahead)
     with e.loop(groups) as group:
         e.prefetch(fetched.value)
@@ -95,7 +97,7 @@ def _pack_group(e: Emitter, source: Value, target: Value, base: Value) -> Value:
         offsets.append((high & 0x7F) - bases)
         codes.append(high & -0x80 | offsets[-1] & 7)
     e.store(codes[0] | _rotate(codes[1], 28), target)
-    return ((offsets[0] | offsets[1]) & -8).fold(Value.__or__).convert("zext", base.kind)
+    return ((offsets[0] | offsets[1]) & -8).fold(lambda a, b: a | b).convert("zext", base.kind)
 
 
 class _Packing(NamedTuple):

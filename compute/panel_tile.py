@@ -85,7 +85,8 @@ def _accumulate(
 
 @emitted
 def add_int8_block(
-    e: Emitter, block: Value, scales: Value, steps: Value, x: Value, tokens: Value, sums: Value, ahead: Value, pace: Value
+    e: Emitter, block: Value, scales: Value, steps: Value, x: Value,
+    tokens: Value, sums: Value, ahead: Value, pace: Value,
 ) -> Value:  # fmt: skip
     fetched = Variable(ahead)
     for numbers, strips in _tiles(e, tokens):

@@ -50,7 +50,9 @@ def _add_panel(job: Product, panel: int, x: int, x_stride: int, tokens: int, sum
         if encoding == INT4:
             ahead = int4.expand(block, spare, steps, ahead, pace)
         elif encoding == PACKED12:
-            ahead = unpack_row(weights, blocks, group * PANEL, index, 0, group * PANEL, spare, ahead, pace * GROUP // 32)
+            ahead = unpack_row(
+                weights, blocks, group * PANEL, index, 0, group * PANEL, spare, ahead, pace * GROUP // 32
+            )
         if encoding >= INT8:
             add_int8_block(spare if expanded else block, scales, steps, x, tokens, sums, ahead, pace)
         else:

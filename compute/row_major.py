@@ -66,7 +66,9 @@ def _multiply_panel(job: Product, tokens: int, top: int, rows: int, spare: int) 
         if encoding == PACKED12:
             for r in range(rows):
                 target = w + r * w_stride
-                ahead = unpack_row(weights, job.outputs, job.inputs, top + r, left, depth, target, ahead, GROUP * 3 // 4)
+                ahead = unpack_row(
+                    weights, job.outputs, job.inputs, top + r, left, depth, target, ahead, GROUP * 3 // 4
+                )
         elif depth % STEP:  # a ragged end is copied, and padded with zeros to whole steps
             for r in range(rows):
                 copy_bytes(w + r * w_stride, weights + ((top + r) * job.inputs + left) * size, depth * size)
@@ -76,7 +78,9 @@ def _multiply_panel(job: Product, tokens: int, top: int, rows: int, spare: int) 
         for token in range(0, tokens, TILE_TOKENS):
             xs, ys = x + token * x_stride + 4 * left, y + 4 * (token * job.y_width + top)
             count = min(TILE_TOKENS, tokens - token)
-            ahead = dot_tiles(float_type, w, w_stride, rows, xs, x_stride, count, depth, ys, 4 * job.y_width, ahead, pace)
+            ahead = dot_tiles(
+                float_type, w, w_stride, rows, xs, x_stride, count, depth, ys, 4 * job.y_width, ahead, pace
+            )
 
 
 @Kernel

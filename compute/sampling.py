@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from compute.emit import F32, I32, I64, Emitter, Value, Variable, emitted, emitted_float
+from compute.emit import F32, I32, Emitter, Value, Variable, emitted, emitted_float
 from compute.floats import exp
 from compute.jit import helper
-from compute.memory import copy_bytes, float_at, integer_at, set_float, set_integer, word_at
+from compute.memory import copy_bytes, float_at, integer_at, set_float, set_integer
 from compute.program import Address, Kernel, Program, as_record, job_at
 from compute.rows import row_maximum
 from compute.target import LANES
@@ -140,7 +140,8 @@ def _keep_mass(keys: int, weights: int, counted: int, count: int, wanted: float)
 
 @emitted
 def _typicality(
-    e: Emitter, keys: Value, logits: Value, weights: Value, count: Value, maximum: Value, temperature: Value, total: Value
+    e: Emitter, keys: Value, logits: Value, weights: Value, count: Value,
+    maximum: Value, temperature: Value, total: Value,
 ) -> None:  # fmt: skip
     """Keys in (0, 1] that fall as a token's surprise departs from the entropy."""
 
@@ -247,7 +248,10 @@ def _draw(job: Draw, team: Team) -> None:
             set_float(draw.result + _LOG_TOTAL, log_total)
             set_integer(draw.result, _choose(draw, spare) if math.isfinite(log_total) else NOT_FINITE)
             if draw.top_count:
-                set_integer(draw.result + _LISTED, _list_largest(draw.logits, draw.choosable, draw.top_count, draw.result + _TOP))
+                set_integer(
+                    draw.result + _LISTED,
+                    _list_largest(draw.logits, draw.choosable, draw.top_count, draw.result + _TOP),
+                )
 
 
 class Drawer:

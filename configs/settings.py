@@ -39,7 +39,9 @@ class Settings(BaseSettings):
 
     model: str = Field(default_factory=_default_model, description="Hub id or folder")
     revision: str | None = Field(
-        None, validation_alias=_also("revision", "hf_revision", "hf_model_revision"), description="Branch, tag or commit"
+        None,
+        validation_alias=_also("revision", "hf_revision", "hf_model_revision"),
+        description="Branch, tag or commit",
     )
     subfolder: str = Field("", description="Folder within the model that holds the checkpoint")
     token: SecretStr | None = Field(
@@ -76,11 +78,16 @@ class Settings(BaseSettings):
         None, description="Most memory for cached prompts; 0 for none. The default is an eighth of the budget"
     )
 
+    speculate: str = Field("auto", description="Source of drafts: auto, off, ngram, self, or a smaller model")
+
     host: str = Field("127.0.0.1", description="Address to listen on")
     port: int = Field(8080, ge=0, le=65535, description="Port to listen on")
     api_key: Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)] = Field(
         [], description="Key that clients must send, or several separated by commas"
     )
+    max_body: ByteSize = Field(ByteSize(4 << 20), description="Largest request body")
+    pure_tgi: bool = Field(False, description="Make POST / follow TGI instead of the handler contract")
+    drain_seconds: int = Field(25, ge=0, description="How long accepted requests may go on after SIGTERM")
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:

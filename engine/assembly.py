@@ -68,7 +68,9 @@ def assemble(settings: Settings) -> Assembly:
         kv_room = sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())) // 2
     blocks = kv_room // one_block
     if blocks < 1:
-        raise CapacityError(f"No memory is left for the KV cache: free at least {in_units(16 * one_block - kv_room)} more")
+        raise CapacityError(
+            f"No memory is left for the KV cache: free at least {in_units(16 * one_block - kv_room)} more"
+        )
     if blocks * BLOCK < context:
         log.warning("Memory limits the context to %d tokens, of the model's %d", blocks * BLOCK, context)
         context = blocks * BLOCK
@@ -85,12 +87,16 @@ def assemble(settings: Settings) -> Assembly:
     scheduler = Scheduler(pool, BLOCK, max_batch=settings.max_batch, max_tokens=max_tokens, max_rows=max_rows)
     if memory:
         memory.manage(runner, pool, one_block, memory.step_bytes(max_tokens, max_rows))
-    return Assembly(model, findings, runner, scheduler, memory, one_block, context, _eos(model), _sampling_defaults(model))
+    return Assembly(
+        model, findings, runner, scheduler, memory, one_block, context, _eos(model), _sampling_defaults(model)
+    )
 
 
 def _model_context(model: LoadedModel) -> int:
     config = model.module.config.get_text_config()
-    stated = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    stated = (
+        getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    )
     context = next((value for value in stated if isinstance(value, int) and value > 0), _DEFAULT_CONTEXT)
     rope = getattr(config, "rope_parameters", None) or {}
     # Past this length LongRoPE changes the frequencies of every position, which no cache can follow.
@@ -109,7 +115,9 @@ def _eos(model: LoadedModel) -> frozenset[int]:
 
 def _sampling_defaults(model: LoadedModel) -> dict[str, Any]:
     try:
-        defaults = SamplingFields.model_validate(model.generation_config).model_dump(exclude_none=True, exclude={"seed"})
+        defaults = SamplingFields.model_validate(model.generation_config).model_dump(
+            exclude_none=True, exclude={"seed"}
+        )
     except ValidationError as error:
-        raise CheckpointError(f"generation_config.json is wrong at {first_problem(error)[1]}") from error
+        raise CheckpointError(f"generation_config.json is wrong at {first_problem(error.errors())[1]}") from error
     return defaults | {"do_sample": model.generation_config.get("do_sample")}

@@ -62,6 +62,12 @@ class Engine:
         finally:
             cancel()
 
+    def room_after(self, prompt_tokens: int, beams: int = 1) -> int:
+        """The longest reply that fits."""
+        # Beams share their prompt's blocks only until one is preempted, and each may be copying a block.
+        blocks = self.parts.scheduler.pool.capacity // beams - (beams > 1)
+        return min(self.context, blocks * BLOCK) - prompt_tokens
+
     def close(self) -> None:
         self._inbox.put(partial(self._stop, "The server is shutting down"))
         self._thread.join()
@@ -93,17 +99,22 @@ class Engine:
         length, width = len(request.prompt), self.parts.model.shape.vocabulary
         if not length:
             raise RequestError("The prompt is empty", "prompt")
-        named = {"prompt": request.prompt, "logit_bias": request.sampling.logit_bias, "stop_tokens": request.stop_tokens}
+        named = {
+            "prompt": request.prompt,
+            "logit_bias": request.sampling.logit_bias,
+            "stop_tokens": request.stop_tokens,
+        }
         for field, tokens in named.items():
             if tokens and not 0 <= min(tokens) <= max(tokens) < width:
                 raise RequestError(f"Token ids must be from 0 to {width - 1}", field)
 
-        # Beams share their prompt's blocks only until one of them is preempted.
-        context = min(self.context, self.parts.scheduler.pool.capacity // request.beams * BLOCK - (request.beams > 1) * BLOCK)
-        wanted = max(context - length, 1) if request.max_tokens is None else request.max_tokens
-        if length + wanted > context:
-            message = f"The prompt has {length} tokens and the reply may have {wanted}, but the context holds {context}"
-            raise RequestError(message, "prompt" if length >= context else "max_tokens", too_long=True)
+        room = self.room_after(length, request.beams)
+        wanted = max(room, 1) if request.max_tokens is None else request.max_tokens
+        if wanted > room:
+            message = (
+                f"The prompt has {length} tokens and the reply may have {wanted}, but the context holds {length + room}"
+            )
+            raise RequestError(message, "prompt" if room < 1 else "max_tokens", too_long=True)
         seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
         return replace(request, max_tokens=wanted, sampling=replace(request.sampling, seed=seed))
 

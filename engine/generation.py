@@ -20,7 +20,9 @@ _COLDEST = 1e-6  # a lower temperature is greedy in effect, and would underflow
 class Generation(ABC):
     def __init__(self, writer: ReplyWriter) -> None:
         self.writer, self.request = writer, writer.request
-        self.sequences = [Sequence(self.request.prompt, self.request.owner.encode(), score_all=self.request.score_prompt)]
+        self.sequences = [
+            Sequence(self.request.prompt, self.request.owner.encode(), score_all=self.request.score_prompt)
+        ]
 
     @abstractmethod
     def draw(self, sequence: Sequence, position: int, logits: int, width: int) -> Draw:
@@ -58,16 +60,20 @@ class TokenByToken(Generation):
             "frequency_penalty": sampling.frequency_penalty,
         }
         too_early = dict.fromkeys(writer.end_tokens if self.request.min_tokens else (), -torch.inf)
-        self._bias, self._early_bias = _bias_fields(sampling.logit_bias), _bias_fields({**sampling.logit_bias, **too_early})
+        self._bias, self._early_bias = (
+            _bias_fields(sampling.logit_bias),
+            _bias_fields({**sampling.logit_bias, **too_early}),
+        )
 
     def draw(self, sequence: Sequence, position: int, logits: int, width: int) -> Draw:
-        row = logits, width, min(width, self.writer.vocabulary.size), self.request.top_logprobs
+        choosable, top_count = min(width, self.writer.vocabulary.size), self.request.top_logprobs
+        row: dict[str, Any] = {"logits": logits, "vocabulary": width, "choosable": choosable, "top_count": top_count}
         generated = position + 1 - len(self.request.prompt)
         if generated < 0:
-            return Draw(*row)
+            return Draw(**row)
         noise = hashlib.blake2b(f"{self.request.sampling.seed} {generated}".encode(), digest_size=8).digest()
         return Draw(
-            *row,
+            **row,
             history=sequence.tokens.buffer_info()[0],
             length=position + 1,
             noise=int.from_bytes(noise, signed=True),

@@ -47,7 +47,11 @@ class MemoryKeeper:
                 self._workspace_bytes = 0
             # Cached prefixes keep their share even while weights are paged, since a prefill is dearest then.
             over_limit = pool.used + pool.cached - pool.limit
-            cached = min(pool.cache_limit, pool.cached - over_limit) if pager.paging else pool.cached + spare // self._block_bytes
+            cached = (
+                min(pool.cache_limit, pool.cached - over_limit)
+                if pager.paging
+                else pool.cached + spare // self._block_bytes
+            )
             for block in pool.shrink(empty=0, cached=cached):
                 if self._runner.cache:
                     self._runner.cache.release(block)

@@ -1,8 +1,9 @@
 """The ranges of request parameters, which every interface validates alike."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_CHOICES, MAX_BEAMS, MAX_MESSAGES = 64, 1024, 128, 16, 10_000
 
@@ -23,7 +24,7 @@ Stops = Annotated[
 class Body(BaseModel):
     """Clients send null for what they leave unset."""
 
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -68,9 +69,12 @@ class Message(Body):
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
-def first_problem(error: ValidationError) -> tuple[str, str]:
-    """The field at fault, and a message that names it."""
-    problem = max(error.errors(), key=lambda problem: len(problem["loc"]))  # of a union, the closest match
-    path = [str(part) for part in problem["loc"] if isinstance(part, int) or part.isidentifier() and part != "str"]
+def first_problem(problems: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
+    """From pydantic's errors: the field at fault, and a message that names it."""
+    problem = max(problems, key=lambda problem: len(problem["loc"]))  # of a union, the closest match
+    # Locations also name a union's members, such as "str" and "list[int]".
+    path = [
+        str(part) for part in problem["loc"] if str(part).replace("_", "").isalnum() and part not in ("str", "body")
+    ]
     field = ".".join(path) or "body"
     return field, f"{field}: {problem['msg'].removeprefix('Value error, ')}"

@@ -3,9 +3,11 @@
 import json
 import threading
 from collections.abc import Mapping, Sequence
+from inspect import signature
 from typing import Any
 
 import jinja2
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine.request import RequestError
 
@@ -19,6 +21,10 @@ class Prompts:
     def __init__(self, tokenizer: Any, context: int) -> None:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
         self._character_limit = max(_LEAST_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN * context)
+        renderers = (tokenizer.apply_chat_template, render_jinja_template)
+        self._options = {"messages", *tokenizer.SPECIAL_TOKENS_ATTRIBUTES}.union(
+            *(signature(f).parameters for f in renderers)
+        )
         self.has_template = bool(tokenizer.chat_template)
 
     def from_text(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -43,6 +49,8 @@ class Prompts:
         if not self.has_template:
             remedy = "use a completion route, or add a chat_template.jinja to the model"
             raise RequestError(f"This model has no chat template: {remedy}", "messages")
+        if reserved := self._options.intersection(variables or ()):  # such as a template of the client's own
+            raise RequestError(f"{min(reserved)} is not a template variable", "chat_template_kwargs")
         self._check(json.dumps([messages, variables], ensure_ascii=False, default=str), "messages")
         try:
             with self._lock:

@@ -80,6 +80,7 @@ class Finish:
     cached_tokens: int
     generated_tokens: int
     seed: int | None  # None if nothing was drawn
+    queue_seconds: float = field(compare=False)
 
 
 @dataclass

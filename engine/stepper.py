@@ -1,6 +1,7 @@
 """The engine's step: schedule, run, record."""
 
 import logging
+import time
 
 from compute.sampling import Drawer
 from engine.assembly import Assembly
@@ -41,13 +42,17 @@ class Stepper:
         step = self._scheduler.schedule()
         owners = {sequence: generation for generation in self.generations for sequence in generation.sequences}
         active = list(dict.fromkeys(owners[work.sequence] for work in step.works))
+        for generation in active:
+            generation.writer.started_at = generation.writer.started_at or time.monotonic()
         try:
             self._run(step, owners)
         except Exception as error:
             log.error("A step failed: %s", error, exc_info=not isinstance(error, LoadError))
             self._scheduler.discard_computed()
             cause = error if isinstance(error, LoadError) else type(error).__name__
-            self.fail([g for g in active if g in self.generations], GenerationError(f"The model failed to run: {cause}"))
+            self.fail(
+                [g for g in active if g in self.generations], GenerationError(f"The model failed to run: {cause}")
+            )
         # Checked after the weights were used and before anything is sent, so that no wrong text leaves.
         self._check_files()
         for generation in active:
@@ -69,13 +74,18 @@ class Stepper:
         runner = self._parts.runner
         if self._parts.memory:
             self._parts.memory.settle(step.tokens, step.rows)
-        for source, target in step.copies if runner.cache else ():
-            runner.cache.copy(source, target)
+        if runner.cache:
+            for source, target in step.copies:
+                runner.cache.copy(source, target)
         logits = runner.run(step.works).numpy()
 
-        rows = [(work.sequence, position) for work in step.works for position in range(work.stop - work.rows, work.stop)]
+        rows = [
+            (work.sequence, position) for work in step.works for position in range(work.stop - work.rows, work.stop)
+        ]
         width, address = logits.shape[1], logits.ctypes.data
-        results = self._drawer([owners[s].draw(s, position, address + 4 * width * row, width) for row, (s, position) in enumerate(rows)])
+        results = self._drawer(
+            [owners[s].draw(s, position, address + 4 * width * row, width) for row, (s, position) in enumerate(rows)]
+        )
 
         first = 0
         for work in step.works:

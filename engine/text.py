@@ -1,11 +1,16 @@
 """From tokens to text, a token at a time, and stop strings on that text."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 _CONTEXT = 6  # prompt tokens that can change how the first new one reads; more than any character takes
 _LONGEST_WAIT = 16  # tokens; after that a broken character is not going to be completed
+
+# Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
 
 
 class Vocabulary:
@@ -18,11 +23,21 @@ class Vocabulary:
             self.decode = partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
         else:
             self.decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._spelling = tokenizer.convert_ids_to_tokens
         self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
 
     def piece(self, token: int) -> str:
         """A token's text as it reads in mid-sentence, leading space included."""
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
+
+    def piece_bytes(self, token: int) -> bytes:
+        """Like `piece`, but right for a token that is part of a character too."""
+        if "\ufffd" not in (piece := self.piece(token)):
+            return piece.encode()
+        spelling = self._spelling(token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, spelling)) if set(spelling) <= _BYTE_OF.keys() else piece.encode()
 
 
 class Detokeniser:

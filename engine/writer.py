@@ -1,5 +1,6 @@
 """Turns a request's chosen tokens into its reply, and knows when that is finished."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, TypeAlias
@@ -17,6 +18,8 @@ class ReplyWriter:
         self.end_tokens = request.stop_tokens | (frozenset() if request.ignore_eos else eos)
         self.generated = self.cached_tokens = 0
         self.finished = False
+        self.accepted_at = time.monotonic()
+        self.started_at: float | None = None  # of its first step
         self._listener, self._pending = listener, Reply()
         self._text = Detokeniser(vocabulary, request.prompt, keep_special=request.keep_special)
         self._stops = StopScanner(request.stop, keep=request.keep_stop)
@@ -46,7 +49,8 @@ class ReplyWriter:
     def finish(self, reason: Literal["eos", "stop", "length"]) -> None:
         sampling = self.request.sampling
         counts = len(self.request.prompt), self.cached_tokens, self.generated
-        self._pending.finish = Finish(reason, self._stops.matched, *counts, sampling.seed if sampling.temperature else None)
+        seed, queued = sampling.seed if sampling.temperature else None, (self.started_at or 0) - self.accepted_at
+        self._pending.finish = Finish(reason, self._stops.matched, *counts, seed, queued)
         self.finished = True
 
     def send(self) -> None:

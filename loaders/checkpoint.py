@@ -128,7 +128,9 @@ class Checkpoint:
         except Exception as error:
             raise CheckpointError(f"{path} is not a plain dictionary of tensors: {first_line(error)}") from error
         # safetensors refuses tensors that share memory.
-        separate = {name: t.contiguous() if name in owners.values() else t.contiguous().clone() for name, t in tensors.items()}
+        separate = {
+            name: t.contiguous() if name in owners.values() else t.contiguous().clone() for name, t in tensors.items()
+        }
         with tempfile.TemporaryDirectory() as folder:  # the open file outlives its name
             save_file(separate, converted := Path(folder, path.name))
             self._add(converted)

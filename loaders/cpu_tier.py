@@ -88,7 +88,9 @@ class CpuModel:
             routed = arguments[1] if len(arguments) > 1 else None
             if self.pager.paging and isinstance(routed, torch.Tensor) and not routed.is_floating_point():
                 stacks = [stack.layers for stack in module.parameters(recurse=False) if isinstance(stack, LazyTensor)]
-                runs = [layers[expert] for expert in routed.unique().tolist() for layers in stacks if expert < len(layers)]
+                runs = [
+                    layers[expert] for expert in routed.unique().tolist() for layers in stacks if expert < len(layers)
+                ]
                 matrices = [self.weights.matrices[known[run]] for run in runs if run in known]
                 self.pager.expect_experts(cast(Chunk, part) for matrix in matrices for part in matrix.slices)
 

@@ -35,9 +35,11 @@ class LazyTensor(torch.Tensor):
     _real: torch.Tensor | None = None
 
     @staticmethod
-    def __new__(cls, weights: Weights, layers: Sequence[tuple[Entry, ...]], stacked: bool, flipped: bool = False) -> Any:
+    def __new__(
+        cls, weights: Weights, layers: Sequence[tuple[Entry, ...]], stacked: bool, flipped: bool = False
+    ) -> Any:
         shape = (len(layers),) * stacked + StoredMatrix(layers[0], flipped).shape
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32)
         tensor.weights, tensor.layers, tensor.flipped = weights, tuple(layers), flipped
         return tensor
 
@@ -60,13 +62,13 @@ class LazyTensor(torch.Tensor):
         """This as `linear` would use it; or if `transposed`, as the right side of `matmul`."""
         return StoredMatrix(self.layers[index], self.flipped != transposed, self.stack is not None or self.ndim == 3)
 
-    def multiply(self, x: torch.Tensor, *, transposed: bool) -> torch.Tensor:
+    def times(self, x: torch.Tensor, *, transposed: bool) -> torch.Tensor:
         if self.stack is not None and self.weights.rehearsing:  # which experts a rehearsal picks is chance
             for layer in self.stack.layers:
                 self.weights.enlist(StoredMatrix(layer, self.flipped != transposed, expert=True))
         return self.weights.multiply(self.matrix(transposed=transposed), x)
 
-    def real(self) -> torch.Tensor:
+    def numbers(self) -> torch.Tensor:
         if self._real is not None:
             return self._real
         layers = [torch.cat([run.read().float() for run in layer]) for layer in self.layers]
@@ -90,14 +92,16 @@ class LazyTensor(torch.Tensor):
         def on_real_numbers() -> Any:
             if func._schema.is_mutable and isinstance(args[0], LazyTensor):
                 raise NotImplementedError(f"the model changes its weight {args[0].layers[0][0].name} in place")
-            real_args, real_kwargs = tree_map_only(LazyTensor, LazyTensor.real, (args, kwargs or {}))
+            real_args, real_kwargs = tree_map_only(LazyTensor, LazyTensor.numbers, (args, kwargs or {}))
             return func(*real_args, **real_kwargs)
 
         with torch._C.DisableTorchFunctionSubclass():
             return _apply(_OPERATORS, func, args, kwargs or {}, on_real_numbers)
 
 
-def _apply(table: dict[Any, Callable[..., Any]], func: Any, args: Any, kwargs: Any, otherwise: Callable[[], Any]) -> Any:
+def _apply(
+    table: dict[Any, Callable[..., Any]], func: Any, args: Any, kwargs: Any, otherwise: Callable[[], Any]
+) -> Any:
     result = table[func](*args, **kwargs) if func in table else None
     return otherwise() if result is None else result
 
@@ -112,13 +116,13 @@ def _is_matrix(tensor: Any) -> bool:
 def _linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor | None:
     if not _is_matrix(weight) or isinstance(input, LazyTensor):
         return None
-    y: torch.Tensor = weight.multiply(input, transposed=False)
+    y: torch.Tensor = weight.times(input, transposed=False)
     return y if bias is None else y.add_(bias)
 
 
 def _matmul(x: torch.Tensor, weight: Any, **others: Any) -> torch.Tensor | None:
     covered = _is_matrix(weight) and not isinstance(x, LazyTensor) and not others
-    return weight.multiply(x, transposed=True) if covered else None
+    return weight.times(x, transposed=True) if covered else None
 
 
 def _addmm(bias: torch.Tensor, x: torch.Tensor, weight: Any, **others: Any) -> torch.Tensor | None:

@@ -23,7 +23,9 @@ def explained(what: str, source: Source) -> Iterator[None]:
         raise
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise CheckpointError(f"{source.name} ships its own code: pass --trust-remote-code if you trust it") from error
+            raise CheckpointError(
+                f"{source.name} ships its own code: pass --trust-remote-code if you trust it"
+            ) from error
         raise CheckpointError(f"Cannot load the {what} of {source.name}: {first_line(error)}") from error
 
 

@@ -144,8 +144,14 @@ def _plan_cpu(tier: Tier, headers: Sequence[Header], shape: Shape, budget: Budge
     if lacking > 0:
         least = budget.total + lacking * 33 // 32 + (8 << 20)  # the margin grows with the budget
         plan.usable = False
-        plan.reason = f"needs a budget of at least {least >> 20} MiB, and has {in_units(budget.total)} ({budget.source})"
+        plan.reason = (
+            f"needs a budget of at least {least >> 20} MiB, and has {in_units(budget.total)} ({budget.source})"
+        )
     else:
-        fate = "fit in" if plan.weight_bytes + LEAST_CONTEXT * plan.kv_token_bytes <= plan.room_bytes else "page through"
-        plan.reason = f"{in_units(plan.weight_bytes)} of weights {fate} a budget of {in_units(budget.total)} ({budget.source})"
+        fate = (
+            "fit in" if plan.weight_bytes + LEAST_CONTEXT * plan.kv_token_bytes <= plan.room_bytes else "page through"
+        )
+        plan.reason = (
+            f"{in_units(plan.weight_bytes)} of weights {fate} a budget of {in_units(budget.total)} ({budget.source})"
+        )
     return plan

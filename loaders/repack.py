@@ -51,7 +51,9 @@ def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bo
 
 
 class Repacker:
-    def __init__(self, weights: Weights, checkpoint: Checkpoint, tier: Tier, vocabulary: int, settings: Settings) -> None:
+    def __init__(
+        self, weights: Weights, checkpoint: Checkpoint, tier: Tier, vocabulary: int, settings: Settings
+    ) -> None:
         self._weights, self._checkpoint, self._folder = weights, checkpoint, settings.offload_folder
         chosen = {s: choose_recipe(tier, s.runs[0], vocabulary, transposed=s.transposed) for s in weights.matrices}
         self._recipes = {stored: recipe for stored, recipe in chosen.items() if recipe}
@@ -92,7 +94,9 @@ class Repacker:
         return [part.outputs for part in self._weights.matrices[stored].slices]
 
     def _encode(self, quietly: bool) -> Pieces:
-        pieces: Iterator[tuple[StoredMatrix, range]] = iter(self._pieces if quietly else track(self._pieces, "Repacking weights"))
+        pieces: Iterator[tuple[StoredMatrix, range]] = iter(
+            self._pieces if quietly else track(self._pieces, "Repacking weights")
+        )
         for stored, rows in pieces:
             yield _name(stored, rows), *self._recipes[stored].encode(stored.read(rows))
         for file in self._checkpoint.files:  # or a mix of old and new weights would be kept under the old name

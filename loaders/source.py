@@ -26,7 +26,7 @@ class Source:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.name = settings, settings.model
         self.commit: str | None = None
-        self._token = settings.token and settings.token.get_secret_value()
+        self._token = settings.token.get_secret_value() if settings.token else None
         self._root = Path(self.name).expanduser()
         if not self._root.is_dir():
             self._root = self._download_small_files()
@@ -34,7 +34,9 @@ class Source:
         self.folder = self._root / settings.subfolder
         if not (self.folder / "config.json").is_file():
             adapter = (self.folder / "adapter_config.json").is_file()
-            remedy = "merge the adapter into its base model" if adapter else "name the folder that has it, or --subfolder"
+            remedy = (
+                "merge the adapter into its base model" if adapter else "name the folder that has it, or --subfolder"
+            )
             raise CheckpointError(f"{PurePosixPath(self.name, settings.subfolder)} has no config.json: {remedy}")
 
     @property
@@ -101,7 +103,11 @@ class Source:
             return hub.file_exists(self.name, **self._hub_file(name))
 
     def _hub_file(self, name: str) -> dict[str, Any]:
-        return {"filename": str(PurePosixPath(self.settings.subfolder, name)), "revision": self.commit, "token": self._token}
+        return {
+            "filename": str(PurePosixPath(self.settings.subfolder, name)),
+            "revision": self.commit,
+            "token": self._token,
+        }
 
     def _download_small_files(self) -> Path:
         if self._root.exists():
@@ -131,4 +137,6 @@ class Source:
         except hub_errors.RepositoryNotFoundError as error:
             raise CheckpointError(f"{self.name} is no folder, and no hub model that HF_TOKEN may read") from error
         except Exception as error:  # the hub client passes on its HTTP library's errors too
-            raise CheckpointError(f"{self.name} is no folder, and the hub did not supply it: {first_line(error)}") from error
+            raise CheckpointError(
+                f"{self.name} is no folder, and the hub did not supply it: {first_line(error)}"
+            ) from error

@@ -51,7 +51,9 @@ def test_penalties_and_bias_reorder_a_greedy_choice():
     for _ in range(50):
         logits = torch.randn(VOCABULARY) * 0.3
         logits[history] += torch.rand(7) * 2
-        expected = generation.RepetitionPenaltyLogitsProcessor(1.3)(history[None], logits.index_add(0, tokens, values)[None])
+        expected = generation.RepetitionPenaltyLogitsProcessor(1.3)(
+            history[None], logits.index_add(0, tokens, values)[None]
+        )
         expected = expected[0] - 0.2 * (counts > 0) - 0.15 * counts
         chosen = draw_many(
             logits, 1, history=history, length=7, prompt_length=3, bias_tokens=tokens, bias_values=values, biases=2,

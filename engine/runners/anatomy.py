@@ -151,7 +151,9 @@ def _projection(module: Any, *namings: list[str]) -> Projection:
         parts = [_part(module, name) for name in names]
         if all(isinstance(getattr(part, "weight", None), LazyTensor) for part in parts):
             matrices = [part.weight.matrix(transposed=type(part).__name__ == "Conv1D") for part in parts]
-            biases = [torch.zeros(m.shape[0]) if p.bias is None else p.bias for p, m in zip(parts, matrices, strict=True)]
+            biases = [
+                torch.zeros(m.shape[0]) if p.bias is None else p.bias for p, m in zip(parts, matrices, strict=True)
+            ]
             return Projection(matrices, torch.cat(biases) if any(part.bias is not None for part in parts) else None)
     raise UnsupportedError(f"{type(module).__name__} has no {namings[0][0]}")
 

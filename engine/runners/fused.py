@@ -118,8 +118,15 @@ class FusedRunner(Runner):
             angles, rotated = self._angles[layer.rotary], heads.queries + heads.keys
             if 2 * angles.pairs > heads.key_size:
                 raise ValueError("its rotary embedding is wider than its heads")
-            stages.append(parts.rotate(parts.Rotation(qkv, angles, self.cache.tiles, width, rotated, heads.key_size, angles.pairs)))
-        if (width, layer.out.inputs) != (queries + keys + heads.keys * heads.value_size, heads.queries * heads.value_size):
+            stages.append(
+                parts.rotate(
+                    parts.Rotation(qkv, angles, self.cache.tiles, width, rotated, heads.key_size, angles.pairs)
+                )
+            )
+        if (width, layer.out.inputs) != (
+            queries + keys + heads.keys * heads.value_size,
+            heads.queries * heads.value_size,
+        ):
             raise ValueError("its projections are not as wide as its heads")
         return stages + attention(qkv, self._inner, self.cache, index, layer.attention)
 
@@ -130,7 +137,9 @@ class FusedRunner(Runner):
         if isinstance(mlp := layer.mlp, Mlp):
             gated = mlp.up.outputs == 2 * mlp.down.inputs
             stages += self._project(mlp.up, x, self._wide)
-            stages.append(parts.activate(parts.Activation(self._wide, self._inner, mlp.down.inputs, gated, *mlp.activation)))
+            stages.append(
+                parts.activate(parts.Activation(self._wide, self._inner, mlp.down.inputs, gated, *mlp.activation))
+            )
             stages += self._project(mlp.down, self._inner, self._branch)
         else:
             stages.append(partial(self._call_module, mlp, x))
@@ -161,11 +170,15 @@ class FusedRunner(Runner):
 
     def _rehearse(self, projection: Projection, x: _Buffer, y: _Buffer, tokens: int) -> None:
         products = [self._weights.multiply(stored, x.view(tokens, projection.inputs)) for stored in projection.matrices]
-        y.view(tokens, projection.outputs).copy_(torch.cat(products, 1) + (0 if projection.bias is None else projection.bias))
+        y.view(tokens, projection.outputs).copy_(
+            torch.cat(products, 1) + (0 if projection.bias is None else projection.bias)
+        )
 
     def _call_module(self, module: torch.nn.Module, x: _Buffer, tokens: int) -> None:
         output = module(x.view(tokens, self._width)[None])
-        self._branch.view(tokens, self._width).copy_((output[0] if isinstance(output, tuple) else output).view(tokens, -1))
+        self._branch.view(tokens, self._width).copy_(
+            (output[0] if isinstance(output, tuple) else output).view(tokens, -1)
+        )
 
 
 def _norm(norm: Normaliser | None, source: _Buffer, target: _Buffer, width: int, columns: range) -> list[Stage]:
@@ -173,5 +186,16 @@ def _norm(norm: Normaliser | None, source: _Buffer, target: _Buffer, width: int,
     if norm is None:
         return []
     size = len(norm.weight)
-    job = parts.Norm(source, target, norm.weight, norm.bias, width, columns.start, len(columns) // size, size, norm.centred, norm.epsilon)
+    job = parts.Norm(
+        source,
+        target,
+        norm.weight,
+        norm.bias,
+        width,
+        columns.start,
+        len(columns) // size,
+        size,
+        norm.centred,
+        norm.epsilon,
+    )
     return [parts.normalise(job)]

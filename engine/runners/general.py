@@ -49,7 +49,8 @@ class GeneralRunner(Runner):
         rows = []
         for stop in stops:
             wanted = min(stop - done, stop - (work.stop - work.rows))
-            inputs = {"input_ids": torch.tensor([work.sequence.tokens[done:stop].tolist()], device=self._device)}
+            tokens = work.sequence.tokens[done:stop].tolist()
+            inputs: dict[str, Any] = {"input_ids": torch.tensor([tokens], device=self._device)}
             if done and "position_ids" in _parameters(self._model):
                 inputs["position_ids"] = torch.arange(done, stop, device=self._device)[None]
             if done:

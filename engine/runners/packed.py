@@ -102,7 +102,9 @@ class PackedRunner(Runner):
 
         inputs = {"input_ids": torch.tensor([step.tokens]), "position_ids": torch.tensor([step.positions])}
         with _attending(attend):
-            return last_logits(self._model, torch.tensor(step.rows or [0]), use_cache=False, **inputs)[0][: len(step.rows)]
+            return last_logits(self._model, torch.tensor(step.rows or [0]), use_cache=False, **inputs)[0][
+                : len(step.rows)
+            ]
 
     def release_workspace(self) -> None:
         self._qkv.aim(None)

@@ -55,7 +55,9 @@ def probe(model: Any, weights: Weights | None, context: int, vocabulary: int) ->
         if weights and passes("packed", lambda: _probe_packed(model, weights, tokens, context, findings, passes)):
             return findings
         _use_attention(model, usual)
-        expected = torch.stack([model(input_ids=row[None].to(model.device), use_cache=False).logits[0] for row in tokens])
+        expected = torch.stack(
+            [model(input_ids=row[None].to(model.device), use_cache=False).logits[0] for row in tokens]
+        )
         tolerance = 1e-3 if weights else 0.1  # real 8- and 16-bit weights are noisier than stand-ins
         for findings.continuation in get_args(Continuation):
             runner = GeneralRunner(model, findings.continuation)
@@ -81,7 +83,9 @@ def _probe_packed(
 
     def fuse() -> None:
         anatomy, room = read_anatomy(model, calls), tokens.numel()
-        _compare(FusedRunner(anatomy, weights, cache, room, room, range(shift, max(context, _LENGTH))), tokens, expected)
+        _compare(
+            FusedRunner(anatomy, weights, cache, room, room, range(shift, max(context, _LENGTH))), tokens, expected
+        )
         findings.anatomy = anatomy
 
     if not passes("fused", fuse):
@@ -99,7 +103,9 @@ def _compare(runner: Runner, tokens: torch.Tensor, expected: torch.Tensor, toler
     for block, sequence in enumerate(sequences):
         sequence.blocks = array("q", [block])
     for spans in _STEPS:
-        works = [Work(sequence, *span, rows=span[1] - span[0]) for sequence, span in zip(sequences, spans, strict=False)]
+        works = [
+            Work(sequence, *span, rows=span[1] - span[0]) for sequence, span in zip(sequences, spans, strict=False)
+        ]
         wanted = torch.cat([logits[work.start : work.stop] for logits, work in zip(expected, works, strict=False)])
         wanted = wanted.float().cpu()
         error = (runner.run(works) - wanted).norm() / wanted.norm()

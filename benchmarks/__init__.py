@@ -1,0 +1,1 @@
+"""Times tierserve beside its peers."""

@@ -1,0 +1,85 @@
+"""Every failure as a status and a body in the shape of the protocol that was called."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+
+from engine.parameters import first_problem
+from engine.request import GenerationError, OverloadedError, RequestError, UnavailableError
+from server.wire import json_response
+
+log = logging.getLogger("tierserve")
+EXPECTED = (
+    RequestValidationError,
+    RequestError,
+    OverloadedError,
+    UnavailableError,
+    GenerationError,
+    HTTPException,
+    ClientDisconnect,
+)
+
+# What each protocol calls the engine's fields.
+_TGI_FIELDS = {"prompt": "inputs", "max_tokens": "max_new_tokens"}
+_CHAT_FIELDS = {"prompt": "messages", "stop_tokens": "stop_token_ids"}
+_COMPLETION_FIELDS = {"stop_tokens": "stop_token_ids"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None
+
+
+def error_body(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
+    if path.startswith("/v1/"):
+        problem = _problem(error, _COMPLETION_FIELDS if path == "/v1/completions" else _CHAT_FIELDS)
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(problem.status, "invalid_request_error")
+        kind = "server_error" if problem.status >= 500 else kind
+        return problem.status, {
+            "error": {"message": problem.message, "type": kind, "param": problem.field, "code": problem.code}
+        }
+    problem = _problem(error, _TGI_FIELDS)
+    status = {400: 422, 500: 424 if isinstance(error, GenerationError) else 500}.get(problem.status, problem.status)
+    kinds = {424: "generation", 429: "overloaded", 500: "incomplete_generation", 503: "overloaded"}
+    return status, {"error": problem.message, "error_type": kinds.get(status, "validation")}
+
+
+def error_response(path: str, error: Exception) -> Response:
+    status, body = error_body(path, error)
+    headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
+    return json_response(body, status, headers)
+
+
+def _problem(error: Exception, fields: dict[str, str]) -> Problem:
+    match error:
+        case RequestValidationError() if error.errors()[0]["type"] == "json_invalid":
+            first = error.errors()[0]
+            return Problem(400, f"The body is not JSON: {first['ctx']['error']} at character {first['loc'][-1]}")
+        case RequestValidationError() if isinstance(error.body, bytes):
+            return Problem(415, "Send the body with Content-Type: application/json")
+        case RequestValidationError():
+            field, message = first_problem(error.errors())
+            return Problem(400, message, field)
+        case RequestError():
+            field = fields.get(error.field, error.field)
+            message = str(error) if str(error).startswith(f"{field}:") else f"{field}: {error}"
+            return Problem(400, message, field, "context_length_exceeded" if error.too_long else None)
+        case HTTPException():
+            return Problem(error.status_code, error.detail)
+        case ClientDisconnect():
+            return Problem(499, "The client left")
+        case OverloadedError():
+            return Problem(429, str(error))
+        case UnavailableError():
+            return Problem(503, str(error))
+        case GenerationError():
+            return Problem(500, str(error))
+    return Problem(500, "Internal error: see the server's log")

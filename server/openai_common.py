@@ -1,0 +1,118 @@
+"""What OpenAI's chat and completion routes share."""
+
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import AliasChoices, ConfigDict, Field, model_validator
+
+from engine.parameters import MAX_CHOICES, Body, Count, RepetitionPenalty, SamplingFields, Stops
+from engine.request import Finish, Request, Sampling
+from server.streams import DONE
+
+if TYPE_CHECKING:
+    from engine.engine import Engine
+
+FINISH_REASONS = {"length": "length", "eos": "stop", "stop": "stop"}
+
+# Other servers' fields that would change the result, with the value that does not.
+_NOT_HONOURED: dict[str, Any] = {
+    **dict.fromkeys(("suffix", "audio", "functions", "chat_template", "grammar", "bad_words", "allowed_token_ids")),
+    **dict.fromkeys(("use_beam_search", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a")),
+    **dict.fromkeys(("prompt_logprobs", "no_repeat_ngram_size", "logits_processors", "web_search_options", "lora")),
+    **dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "json_schema")
+    ),
+    **{"length_penalty": 1, "num_beams": 1, "tfs_z": 1, "modalities": ["text"], "response_format": {"type": "text"}},
+    **dict.fromkeys(("tools", "echo")),
+    "best_of": 1,
+}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class OpenAiBody(SamplingFields):
+    model_config = ConfigDict(extra="allow")
+
+    model: str = ""
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stop: Stops = []
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] = {}
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    # From vLLM and llama.cpp.
+    repetition_penalty: RepetitionPenalty | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    ignore_eos: bool = False
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    stop_token_ids: Annotated[list[int], Field(max_length=1024)] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: Count | None = None
+
+    @model_validator(mode="after")
+    def _refuse_what_would_be_ignored(self) -> "OpenAiBody":
+        for name, value in (self.model_extra or {}).items():
+            if name in _NOT_HONOURED and value and value != _NOT_HONOURED[name]:
+                raise ValueError(f"{name} is not supported here")
+        return self
+
+    def request(self, engine: "Engine", prompt: list[int], **fields: Any) -> Request:
+        defaults = engine.parts.sampling_defaults
+        greedy = {"temperature": 0} if defaults["do_sample"] is False else {}
+        return Request(
+            prompt=prompt[-(self.truncate_prompt_tokens or 0) :],
+            sampling=Sampling.merge(dict(self), greedy, defaults, {"temperature": 1}),
+            stop=tuple(self.stop),
+            keep_stop=self.include_stop_str_in_output,
+            stop_tokens=frozenset(self.stop_token_ids),
+            ignore_eos=self.ignore_eos,
+            min_tokens=self.min_tokens,
+            keep_special=not self.skip_special_tokens,
+            **fields,
+        )
+
+
+class Envelope:
+    """The fields around a reply's choices, and its usage. `per_prompt` requests in a row share a prompt."""
+
+    def __init__(self, engine: "Engine", body: OpenAiBody, id_prefix: str, kind: str, per_prompt: int) -> None:
+        name = engine.parts.model.source.name
+        self._head = {
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": name,
+        }
+        self._with_usage, self._per_prompt = body.stream_options.include_usage, per_prompt
+        self._finishes: dict[int, Finish] = {}
+
+    def count(self, index: int, finish: Finish | None) -> None:
+        if finish:
+            self._finishes[index] = finish
+
+    def whole(self, choices: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        return {**self._head, "choices": choices, "usage": self._usage()}
+
+    def chunk(self, choice: dict[str, Any]) -> dict[str, Any]:
+        return {**self._head, "choices": [choice], **({"usage": None} if self._with_usage else {})}
+
+    def closing(self) -> Iterator[Any]:
+        if self._with_usage:
+            yield self.whole([])
+        yield DONE
+
+    def _usage(self) -> dict[str, Any]:
+        firsts = [finish for index, finish in self._finishes.items() if index % self._per_prompt == 0]
+        prompt = sum(finish.prompt_tokens for finish in firsts)
+        generated = sum(finish.generated_tokens for finish in self._finishes.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(finish.cached_tokens for finish in firsts)},
+        }
