@@ -111,7 +111,8 @@ class Server:
         return max(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
 
     def _family(self) -> list[psutil.Process]:
-        return [root := psutil.Process(self._process.pid), *root.children(recursive=True)]
+        root = psutil.Process(self._process.pid)
+        return [root, *root.children(recursive=True)]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Memory that comes straight from the system, and can be given back to it."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -7,6 +8,12 @@ import torch
 
 HUGE_PAGE = 2 << 20
 _NORESERVE = 0x4000  # Python names this flag only from 3.13
+
+
+def trim_heap() -> None:
+    """Give back what has been freed but that glibc would keep."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Pages:

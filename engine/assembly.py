@@ -1,24 +1,24 @@
 """Loads a model, and sizes everything around it to the memory that is left."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 
 from compute.floats import FP16, FP32
-from compute.kv_cache import BLOCK, KVCache, block_bytes
+from compute.kv_cache import BLOCK, block_bytes
+from compute.pages import trim_heap
 from configs.settings import Settings
 from engine.blocks import BlockPool
 from engine.memory import MemoryKeeper
 from engine.parameters import SamplingFields, first_problem
-from engine.runners.fused import FusedRunner
-from engine.runners.general import GeneralRunner
-from engine.runners.packed import PackedRunner
-from engine.runners.probe import Findings, probe
+from engine.runners.probe import Findings, RunnerSizes, probe
 from engine.runners.runner import Runner
 from engine.scheduler import Scheduler
+from engine.speculation.sources import DraftModel, draft_model, free_drafters
+from engine.speculation.speculator import Speculator
 from loaders.budget import Limits
 from loaders.errors import CapacityError, CheckpointError, in_units
 from loaders.plan import LEAST_STEP
@@ -27,7 +27,6 @@ from loaders.tiers import LoadedModel, load
 log = logging.getLogger("tierserve")
 _RESIDENT_STEP, _PAGED_STEP = 256, 1024  # tokens; a paged pass is dear, so it takes more
 _ROWS = 128  # of logits in a step, where the batch does not need more
-_DEFAULT_CONTEXT = 32768  # for models that state none
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,11 @@ class Assembly:
     model: LoadedModel
     findings: Findings
     runner: Runner
+    sizes: RunnerSizes
     scheduler: Scheduler
     memory: MemoryKeeper | None  # on the CPU tiers
+    speculator: Speculator | None
+    draft: DraftModel | None
     block_bytes: int
     context: int
     eos: frozenset[int]
@@ -47,16 +49,19 @@ def assemble(settings: Settings) -> Assembly:
     limits = Limits(settings.memory)
     torch.set_num_threads(settings.threads or limits.threads())
     model = load(settings, limits)
-    context = min(_model_context(model), settings.max_context or 1 << 30)
+    context = min(model.context, settings.max_context or 1 << 30)
     weights = model.cpu.weights if model.cpu else None
-    findings = probe(model.module, weights, context, min(model.shape.vocabulary, len(model.tokenizer)))
+    findings = probe(model.module, weights, context, model.token_count)
+    drafters, draft = free_drafters(settings, findings), draft_model(settings, limits, model, findings, context)
+    trim_heap()
 
     float_type = FP32 if model.plan.tier == "cpu-fp32" else FP16
     heads = [layer.heads for layer in findings.attention or ()]
     one_block = block_bytes(heads, float_type) if heads else BLOCK * model.shape.kv_numbers * (4 if model.cpu else 2)
+    one_block += draft.kv_block_bytes if draft else 0
     max_tokens, max_rows = _RESIDENT_STEP, max(_ROWS, settings.max_batch)
     if model.cpu:
-        memory, pager = MemoryKeeper(limits, model.cpu, model.shape), model.cpu.pager
+        memory, pager = MemoryKeeper(limits, model.cpu, model.shape, draft), model.cpu.pager
         share = max(memory.room, 0) // 12  # for a step's activations, and half as much for its logits
         max_tokens = _PAGED_STEP if pager.total_bytes > memory.room else _RESIDENT_STEP
         max_tokens = max(LEAST_STEP, min(max_tokens, share // memory.step_bytes(1, 0)))
@@ -75,34 +80,17 @@ def assemble(settings: Settings) -> Assembly:
         log.warning("Memory limits the context to %d tokens, of the model's %d", blocks * BLOCK, context)
         context = blocks * BLOCK
 
-    runner: Runner
-    if findings.attention is None:
-        runner, cache_bytes = GeneralRunner(model.module, findings.continuation), 0
-    elif findings.anatomy and weights:
-        cache = KVCache(heads, float_type, blocks)
-        runner = FusedRunner(findings.anatomy, weights, cache, max_tokens, max_rows, range(context))
-    else:
-        runner = PackedRunner(model.module, findings.attention, KVCache(heads, float_type, blocks))
-    pool = BlockPool(blocks, cache_bytes // one_block)
+    sizes = RunnerSizes(max_tokens, max_rows, context, blocks)
+    runner = findings.runner(model, sizes, float_type)
+    pool = BlockPool(blocks, cache_bytes // one_block if runner.cache else 0)
     scheduler = Scheduler(pool, BLOCK, max_batch=settings.max_batch, max_tokens=max_tokens, max_rows=max_rows)
     if memory:
         memory.manage(runner, pool, one_block, memory.step_bytes(max_tokens, max_rows))
+    speculator = Speculator(drafters, scheduler) if drafters or draft else None
     return Assembly(
-        model, findings, runner, scheduler, memory, one_block, context, _eos(model), _sampling_defaults(model)
-    )
-
-
-def _model_context(model: LoadedModel) -> int:
-    config = model.module.config.get_text_config()
-    stated = (
-        getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    )
-    context = next((value for value in stated if isinstance(value, int) and value > 0), _DEFAULT_CONTEXT)
-    rope = getattr(config, "rope_parameters", None) or {}
-    # Past this length LongRoPE changes the frequencies of every position, which no cache can follow.
-    if rope.get("rope_type") == "longrope":
-        return min(context, int(rope["original_max_position_embeddings"]))
-    return context
+        model, findings, runner, replace(sizes, cache=runner.cache), scheduler, memory, speculator, draft,
+        one_block, context, _eos(model), _sampling_defaults(model),
+    )  # fmt: skip
 
 
 def _eos(model: LoadedModel) -> frozenset[int]:
@@ -110,7 +98,7 @@ def _eos(model: LoadedModel) -> frozenset[int]:
     stated = [model.generation_config.get("eos_token_id"), model.tokenizer.eos_token_id]
     stated += [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())]
     tokens = (token for value in stated for token in (value if isinstance(value, list) else [value]))
-    return frozenset(token for token in tokens if isinstance(token, int) and 0 <= token < model.shape.vocabulary)
+    return frozenset(token for token in tokens if isinstance(token, int) and 0 <= token < model.token_count)
 
 
 def _sampling_defaults(model: LoadedModel) -> dict[str, Any]:

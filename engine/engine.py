@@ -83,6 +83,9 @@ class Engine:
             "runners_passed_over": parts.findings.passed_over,
             "batch_invariant": parts.runner.invariant,
             "requests": len(self._stepper.generations),
+            "drafts": {"guessed": guesses.guessed, "accepted": guesses.accepted}
+            if (guesses := parts.speculator)
+            else None,
             "preemptions": parts.scheduler.preemptions,
             "memory": {
                 **(parts.memory.figures() if parts.memory else {"weight_bytes": parts.model.plan.weight_bytes}),
@@ -96,7 +99,7 @@ class Engine:
         return BeamSearch(writer) if request.beams > 1 else TokenByToken(writer)
 
     def _checked(self, request: Request) -> Request:
-        length, width = len(request.prompt), self.parts.model.shape.vocabulary
+        length, width = len(request.prompt), self.token_count
         if not length:
             raise RequestError("The prompt is empty", "prompt")
         named = {
@@ -137,13 +140,13 @@ class Engine:
             self._inbox.get()()
         for generation in self._stepper.generations:
             generation.writer.fail(GenerationError(self.failure))
-        if self.parts.model.cpu:
-            self.parts.model.cpu.close()
+        self._stepper.close()
 
     def _load(self) -> None:
         self.parts: Assembly = assemble(self.settings)
         self.context, tokenizer = self.parts.context, self.parts.model.tokenizer
         self.vocabulary, self.prompts = Vocabulary(tokenizer), Prompts(tokenizer, self.context)
+        self.token_count = self.parts.model.token_count
         self._stepper = Stepper(self.parts)
 
     def _serve(self) -> None:

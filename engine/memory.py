@@ -8,17 +8,20 @@ import time
 
 from engine.blocks import BlockPool
 from engine.runners.runner import Runner
+from engine.speculation.sources import DraftModel
 from loaders.budget import Limits
 from loaders.cpu_tier import CpuModel
 from loaders.plan import Shape
 
 _MEASURE_SECONDS = 0.25
+_FEW, _PATIENCE = 4, 8  # sequences that guesses still help, and steps before weights are moved for that
 _SLACK = 16 << 20  # for what requests allocate between two measurements
 
 
 class MemoryKeeper:
-    def __init__(self, limits: Limits, model: CpuModel, shape: Shape) -> None:
-        self._limits, self._model, self._shape = limits, model, shape
+    def __init__(self, limits: Limits, model: CpuModel, shape: Shape, draft: DraftModel | None) -> None:
+        self._limits, self._model, self._shape, self._draft = limits, model, shape, draft
+        self._crowding = 0  # rises with each step of many sequences, and falls with each of few
         self.budget = limits.budget()
         self._runtime_bytes = self.budget.private
         self.room = self.budget.usable - self._runtime_bytes - _SLACK  # for all that is divided here
@@ -31,19 +34,22 @@ class MemoryKeeper:
     def manage(self, runner: Runner, pool: BlockPool, block_bytes: int, largest_step_bytes: int) -> None:
         self._runner, self._pool, self._block_bytes = runner, pool, block_bytes
         self._largest_step_bytes = largest_step_bytes
-        self.settle(0, 0)
+        self.settle(0, 0, 0)
 
-    def settle(self, tokens: int, rows: int) -> None:
+    def settle(self, sequences: int, tokens: int, rows: int) -> None:
         """Make room for a step whose blocks have been taken, or with no tokens, for being idle."""
         pool, pager = self._pool, self._model.pager
         if time.monotonic() - self._measured_at >= _MEASURE_SECONDS:
             self._measure()
 
         needed = self.step_bytes(tokens, rows)
-        spare = self.room - max(needed, self._workspace_bytes) - pool.held * self._block_bytes - pager.total_bytes
+        room = self.room - self._place_draft(sequences, self.room - needed - pool.used * self._block_bytes)
+        spare = room - max(needed, self._workspace_bytes) - pool.held * self._block_bytes - pager.total_bytes
         if spare < 0:
+            runners = [self._runner, *([self._draft.drafter.runner] if self._draft and self._draft.drafter else [])]
             if 2 * needed < self._workspace_bytes:
-                self._runner.release_workspace()
+                for runner in runners:
+                    runner.release_workspace()
                 self._workspace_bytes = 0
             # Cached prefixes keep their share even while weights are paged, since a prefill is dearest then.
             over_limit = pool.used + pool.cached - pool.limit
@@ -53,10 +59,11 @@ class MemoryKeeper:
                 else pool.cached + spare // self._block_bytes
             )
             for block in pool.shrink(empty=0, cached=cached):
-                if self._runner.cache:
-                    self._runner.cache.release(block)
+                for runner in runners:
+                    if runner.cache:
+                        runner.cache.release(block)
         self._workspace_bytes = max(self._workspace_bytes, needed)
-        pager.fit(self.room - self._workspace_bytes - pool.held * self._block_bytes)
+        pager.fit(room - self._workspace_bytes - pool.held * self._block_bytes)
 
     def figures(self) -> dict[str, int | str]:
         return {
@@ -65,6 +72,20 @@ class MemoryKeeper:
             "private_bytes": self.budget.private,
             **self._model.pager.figures(),
         }
+
+    def _place_draft(self, sequences: int, room: int) -> int:
+        """Returns the bytes that the draft model takes. It makes way where a large batch has no use for guesses."""
+        if not (self._draft and (drafter := self._draft.drafter)):
+            return 0
+        pager, size = self._model.pager, self._draft.weights.pager.total_bytes
+        self._crowding = min(max(self._crowding + (1 if sequences > _FEW else -1), 0), _PATIENCE)
+        unwanted = self._crowding == _PATIENCE if drafter.ready else self._crowding > 0
+        ready = size + pager.total_bytes <= room or (size + pager.least_bytes <= room and not unwanted)
+        if ready != drafter.ready:
+            pager.fit(room - size)
+            self._draft.weights.pager.fit(size if ready else 0)
+            drafter.ready = ready
+        return size if ready else 0
 
     def _measure(self) -> None:
         self.budget, self._measured_at = self._limits.budget(), time.monotonic()

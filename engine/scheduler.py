@@ -70,12 +70,12 @@ class Scheduler:
             tokens_left, rows_left = tokens_left - work.count, rows_left - work.rows
         return step
 
-    def make_room_for_drafts(self, work: Work, count: int) -> int:
-        """Take blocks for up to `count` more tokens, without preempting anyone. Returns how many fit."""
+    def make_room_for_draft(self, work: Work) -> bool:
+        """Make sure that one more token has a block, without preempting anyone. Returns whether it has."""
         blocks = work.sequence.blocks
-        while len(blocks) * self._block_size < work.stop + count and self.pool.available > 0:
+        if len(blocks) * self._block_size == work.stop and self.pool.available > 0:
             blocks.append(self.pool.take())
-        return min(count, len(blocks) * self._block_size - work.stop)
+        return len(blocks) * self._block_size > work.stop
 
     def _reserve(self, place: int, step: Step) -> bool:
         """Take blocks for all of a sequence's known tokens, so that a prefill is not begun only to be preempted."""
@@ -126,4 +126,4 @@ class Scheduler:
         self._publish(sequence, sequence.computed)
         while sequence.blocks:  # from the end, so that a cached prompt loses its end first
             self.pool.give_back(sequence.blocks.pop())
-        sequence.computed, sequence.keys, sequence.state = 0, [], None
+        sequence.computed, sequence.drafted, sequence.keys, sequence.state = 0, 0, [], None

@@ -15,6 +15,7 @@ class Sequence:
         self.blocks = array("q")
         self.keys: list[bytes] = []  # of the blocks that have been published
         self.cached_tokens: int | None = None  # found in the prefix cache when first scheduled
+        self.drafted = 0  # tokens that a draft model has seen
         self.state: Any = None  # a runner's own, for models that keep no blocks
 
     def append(self, token: int) -> None:

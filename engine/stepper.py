@@ -59,24 +59,42 @@ class Stepper:
             if generation in self.generations:
                 if generation.writer.finished:
                     self.remove(generation)
+                    if self._parts.speculator:
+                        self._parts.speculator.learn(generation)
                 generation.writer.send()
 
     def rest(self) -> bool:
         """Housekeeping while there are no requests. Returns whether there is more of it."""
         self._check_files()
         cpu, memory = self._parts.model.cpu, self._parts.memory
-        busy = bool(cpu and cpu.use_idle_time())
+        busy = bool(cpu and cpu.paged.repack_a_little()) or self._prepare_draft()
         if memory:
-            memory.settle(0, 0)
+            memory.settle(0, 0, 0)
         return busy
 
+    def close(self) -> None:
+        for weights in (self._parts.model.cpu, self._parts.draft and self._parts.draft.weights):
+            if weights:
+                weights.close()
+
+    def _prepare_draft(self) -> bool:
+        draft, speculator = self._parts.draft, self._parts.speculator
+        if not (draft and speculator) or draft.drafter:
+            return False
+        if draft.weights.repacked:
+            speculator.drafters.append(draft.start(self._parts.sizes))
+        return draft.weights.repack_a_little()
+
     def _run(self, step: Step, owners: dict[Sequence, Generation]) -> None:
-        runner = self._parts.runner
+        runner, speculator = self._parts.runner, self._parts.speculator
+        self._prepare_draft()  # or a server that is never idle would never get one
         if self._parts.memory:
-            self._parts.memory.settle(step.tokens, step.rows)
+            self._parts.memory.settle(len(step.works), step.tokens, step.rows)
         if runner.cache:
             for source, target in step.copies:
                 runner.cache.copy(source, target)
+        if speculator:
+            speculator.extend(step, owners)
         logits = runner.run(step.works).numpy()
 
         rows = [
@@ -96,6 +114,8 @@ class Stepper:
                     generation.record(work, logits[own], results[own], self._scheduler)
             except GenerationError as error:
                 self.fail([generation], error)
+        if speculator:
+            speculator.review(step)
 
     def _check_files(self) -> None:
         if self._parts.model.cpu:

@@ -15,7 +15,7 @@ _BYTE_OF = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte
 
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
-        self.size = max(tokenizer.get_vocab().values()) + 1
+        self.size = len(tokenizer)
         added = (token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special)
         self.special = frozenset((*tokenizer.all_special_ids, *added))
         self.decode: Callable[[list[int]], str]

@@ -52,13 +52,14 @@ def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bo
 
 class Repacker:
     def __init__(
-        self, weights: Weights, checkpoint: Checkpoint, tier: Tier, vocabulary: int, settings: Settings
+        self, checkpoint: Checkpoint, vocabulary: int, settings: Settings, weights: Weights, tier: Tier
     ) -> None:
         self._weights, self._checkpoint, self._folder = weights, checkpoint, settings.offload_folder
         chosen = {s: choose_recipe(tier, s.runs[0], vocabulary, transposed=s.transposed) for s in weights.matrices}
         self._recipes = {stored: recipe for stored, recipe in chosen.items() if recipe}
         self._pieces = [(stored, rows) for stored in self._recipes for rows in self._cuts(stored)]
         self.lossless = all(recipe is LOSSLESS for recipe in self._recipes.values())
+        self.name = "lossless 12-bit" if self.lossless else tier.removeprefix("cpu-")
         self.size = int(sum(s.shape[0] * s.shape[1] * recipe.bits / 8 for s, recipe in self._recipes.items()))
         names = [f"{_name(stored, rows)} {self._recipes[stored].name}" for stored, rows in self._pieces]
         identity = [str(_LAYOUT_VERSION), *checkpoint.identity, *names]
@@ -68,12 +69,12 @@ class Repacker:
         return self._cache.open() if self._pieces else {}
 
     def build(self, *, in_background: bool = False) -> Generator[None, None, Repacked | None]:
-        """Yields after each chunk. Gives None if lossless weights cannot be kept: the checkpoint serves as well."""
+        """Yields after each chunk. Gives None if weights that we can do without cannot be kept."""
         try:
             return (yield from self._cache.write(self._encode(in_background), self.size))
         except OSError as error:
             log.warning("Cannot keep repacked weights in %s: %s", self._folder, error.strerror)
-            return None if self.lossless else hold_in_memory(self._encode(in_background))
+            return None if self.lossless or in_background else hold_in_memory(self._encode(in_background))
 
     def apply(self, repacked: Repacked) -> None:
         """Lossless chunks move in place, so programs that were built on them stay valid."""

@@ -18,6 +18,7 @@ from loaders.plan import Shape, TierPlan, find_gpus, plan_tiers
 from loaders.source import Source
 
 log = logging.getLogger("tierserve")
+_DEFAULT_CONTEXT = 32768  # for models that state none
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,25 @@ class LoadedModel:
     plan: TierPlan
     passed_over: dict[str, str]  # why, for each earlier tier
     cpu: CpuModel | None
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model is made for."""
+        config = self.module.config.get_text_config()
+        stated = (
+            getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
+        )
+        context = next((value for value in stated if isinstance(value, int) and value > 0), _DEFAULT_CONTEXT)
+        rope = getattr(config, "rope_parameters", None) or {}
+        # Past this length LongRoPE changes the frequencies of every position, which no cache can follow.
+        if rope.get("rope_type") == "longrope":
+            return min(context, int(rope["original_max_position_embeddings"]))
+        return context
+
+    @property
+    def token_count(self) -> int:
+        """Ids below this have both a text and an embedding."""
+        return min(self.shape.vocabulary, len(self.tokenizer))
 
 
 def load(settings: Settings, limits: Limits) -> LoadedModel:

@@ -24,6 +24,14 @@ class Weights:
         return _stand_in(stored, x) if self.rehearsing else matrix(x)
 
     @contextmanager
+    def replaced_by(self, other: "Weights") -> Iterator[None]:
+        own, self.matrices = self.matrices, other.matrices
+        try:
+            yield
+        finally:
+            self.matrices = own
+
+    @contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Within this every matrix is a cheap, exact stand-in, so a model can be probed without reading it."""
         before, self.rehearsing = self.rehearsing, True

@@ -20,11 +20,21 @@ from engine.runners.packed import PackedRunner, UnsupportedError
 from engine.runners.runner import Runner
 from engine.sequence import Sequence, Work
 from loaders.errors import CheckpointError, first_line
+from loaders.tiers import LoadedModel
 from loaders.weights import Weights
 
 log = logging.getLogger("tierserve")
 _LENGTH = 6
 _STEPS = [((0, 3), (0, 2)), ((3, 5), (2, 6)), ((5, 6),)]  # the spans of two sequences
+
+
+@dataclass(frozen=True)
+class RunnerSizes:
+    max_tokens: int  # in a step
+    max_rows: int  # of logits in a step
+    context: int
+    blocks: int
+    cache: KVCache | None = None  # the served model's, once it has one
 
 
 @dataclass
@@ -33,6 +43,19 @@ class Findings:
     attention: list[AttentionOptions] | None = None  # where the packed one does too
     continuation: Continuation = "many tokens"  # for the general one
     passed_over: dict[str, str] = field(default_factory=dict)  # why, for each faster runner
+
+    def runner(self, model: LoadedModel, sizes: RunnerSizes, new_cache_type: int | None = None) -> Runner:
+        """With no type for a new cache, it uses the one in `sizes`."""
+        if self.attention is None or not model.cpu:
+            return GeneralRunner(model.module, self.continuation)
+        heads = [layer.heads for layer in self.attention]
+        cache = sizes.cache if new_cache_type is None else KVCache(heads, new_cache_type, sizes.blocks)
+        assert cache
+        if not self.anatomy:
+            return PackedRunner(model.module, self.attention, cache)
+        return FusedRunner(
+            self.anatomy, model.cpu.weights, cache, sizes.max_tokens, sizes.max_rows, range(sizes.context)
+        )
 
 
 def probe(model: Any, weights: Weights | None, context: int, vocabulary: int) -> Findings:
