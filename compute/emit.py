@@ -88,6 +88,13 @@ class Value:
         other = (second or self).raw
         return self.derive(self.builder.shuffle_vector(self.raw, other, ir.VectorType(I32, len(order))(order)))
 
+    @staticmethod
+    def join(vectors: list[Value]) -> Value:
+        """One, two, four or more vectors end to end."""
+        while len(vectors) > 1:
+            vectors = [a.pick(range(2 * a.kind.count), b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+        return vectors[0]
+
     def lane(self, index: int) -> Value:
         return self.derive(self.builder.extract_element(self.raw, I32(index)))
 
@@ -144,10 +151,25 @@ class Emitter:
     def store(self, value: Value, address: Value) -> None:
         self.builder.store(value.raw, self.pointer(address, value.kind), align=1)
 
+    def load_where(self, wanted: Value, kind: ir.VectorType, address: Value) -> Value:
+        """Floats in the wanted lanes and zeros in the others, whose memory is not touched."""
+        name, pointer = f"llvm.masked.load.v{kind.count}f32.p0", self.pointer(address, kind)
+        return address.derive(self._call(name, kind, pointer, I32(1), wanted.raw, kind(0.0)))
+
+    def store_where(self, wanted: Value, value: Value, address: Value) -> None:
+        name, pointer = f"llvm.masked.store.v{value.kind.count}f32.p0", self.pointer(address, value.kind)
+        self._call(name, ir.VoidType(), value.raw, pointer, I32(1), wanted.raw)
+
     def prefetch(self, address: Value) -> None:
         """Start fetching a cache line for reading. A bad address is harmless."""
         read, into_level_2, data = I32(0), I32(2), I32(1)
         self._call("llvm.prefetch.p0", ir.VoidType(), self.pointer(address, I8), read, into_level_2, data)
+
+    def finish_first(self, registers: list[Value]) -> None:
+        """Have these computed before any later load starts. Left alone, LLVM hoists a tile's loads until it spills."""
+        if LANES == 16:
+            signature = ir.FunctionType(ir.VoidType(), [value.kind for value in registers])
+            self.builder.asm(signature, "", "v," * len(registers) + "~{memory}", [v.raw for v in registers], True)
 
     def fetch_add(self, address: Value, amount: Value) -> Value:
         """Atomically add to a 64-bit counter, and give its earlier value."""

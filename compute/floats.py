@@ -32,6 +32,11 @@ def load_floats(e: Emitter, float_type: int, address: Value, lanes: int = LANES)
     return ((magnitude < 0x7C00 << 13).choose(finite, magnitude | 0x7F800000) | (bits & 0x8000) << 16).view(floats)
 
 
+def widen_half(words: Value, half: int) -> Value:
+    """The first or second bf16 of each word: one shift or one mask."""
+    return (words & -0x10000 if half else words << 16).view(ir.VectorType(F32, words.kind.count))
+
+
 def narrow(values: Value, float_type: int) -> Value:
     """The vector as fp32 or fp16 is stored. Values beyond fp16's range become its largest."""
     if float_type == FP32:

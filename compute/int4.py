@@ -9,13 +9,14 @@ the codes at the same place in the block's earlier steps:
 The encoder searches all such paths at once. A byte holds an even step's code low, and the next step's high.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from llvmlite import ir
 
 from compute.emit import FLOATS, I8, I16, WORDS, Emitter, Value, Variable, emitted
-from compute.panel_tile import PANEL, STEP_BYTES
+from compute.panel_shape import MOST_STEPS, PANEL, STEP_BYTES, STRIP_WORDS, in_registers
 from compute.program import Address, Kernel, Program
 from compute.target import FEATURES, LANES
 from compute.team import Team, claim
@@ -24,53 +25,64 @@ from compute.team import Team, claim
 _POSITIVE = (2, 7, 12, 17, 21, 27, 32, 37, 43, 49, 56, 64, 74, 86, 102, 127)
 _LEVELS = (*(-level for level in reversed(_POSITIVE)), *_POSITIVE)
 _REACH = 3.015
-_MOST_STEPS = 64
 
-_WIDTH = 64 if "avx512vbmi" in FEATURES else 32
-_BYTES = ir.VectorType(I8, _WIDTH)
+_BYTES, _HALVES = ir.VectorType(I8, 64), ir.VectorType(I16, 32)
 _TABLE = [level ^ -128 for parity in (0, 1) for level in _LEVELS[parity::2]]  # stored plus 128, as int8 weights are
 
 
-def _look_up(e: Emitter, codes: Value, parities: Value) -> Value:
-    """Levels from the low four bits of `codes` and bit 4 of `parities`."""
-    if _WIDTH == 64:
-        index = codes & 15 | parities & -16
-        return e.call("llvm.x86.avx512.permvar.qi.512", _BYTES, e.constant(_BYTES, _TABLE * 2), index)
+class Decoder:
+    """Follows one strip of a block down its steps."""
 
-    def among(levels: list[int]) -> Value:
-        if len(levels) == 1:
-            return e.constant(_BYTES, levels * _WIDTH)
-        if len(levels) == 16 and "avx2" in FEATURES:
-            return e.call("llvm.x86.avx2.pshuf.b", _BYTES, e.constant(_BYTES, levels * 2), codes & 15)
-        half = len(levels) // 2
-        bit = (parities if half == 16 else codes) & half
-        return (bit < 1).choose(among(levels[:half]), among(levels[half:]))
+    def __init__(self, e: Emitter) -> None:
+        self._e, self._parities = e, Variable(e.constant(_BYTES, 0))  # of the last even and odd steps, in bits 0 and 4
 
-    return among(_TABLE)
+    def words(self, packed: Value, odd: int) -> Value:
+        """int8 words for the even step of a packed strip, and when called again, for its odd step."""
+        codes, parities = packed.view(_BYTES), self._parities.value
+        if odd:
+            codes, parities = (codes.view(_HALVES) >> 4).view(_BYTES), (parities.view(_HALVES) << 4).view(_BYTES)
+        else:
+            self._parities.value ^= codes
+        return self._look_up(codes, parities).view(STRIP_WORDS)
+
+    def _look_up(self, codes: Value, parities: Value) -> Value:
+        """Levels from the low four bits of `codes` and bit 4 of `parities`."""
+        e = self._e
+        if "avx512vbmi" in FEATURES:
+            index = (codes ^ parities) & 15 ^ parities
+            return e.call("llvm.x86.avx512.permvar.qi.512", _BYTES, e.constant(_BYTES, _TABLE * 2), index)
+
+        def among(levels: list[int]) -> Value:
+            if len(levels) == 1:
+                return e.constant(_BYTES, levels * 64)
+            if len(levels) == 16 and "avx2" in FEATURES:
+                table = e.constant(ir.VectorType(I8, 32), levels * 2)
+                return in_registers(32, partial(e.call, "llvm.x86.avx2.pshuf.b", table.kind, table), codes & 15)
+            half = len(levels) // 2
+            bit = (parities if half == 16 else codes) & half
+            return (bit < 1).choose(among(levels[:half]), among(levels[half:]))
+
+        return among(_TABLE)
 
 
 @emitted
 def expand(e: Emitter, source: Value, target: Value, steps: Value, ahead: Value, pace: Value) -> Value:
     """Write a block's int8 words. Meanwhile prefetch `pace` bytes for each 64 written, and return how far that got."""
-    halves, fetched = ir.VectorType(I16, _WIDTH // 2), Variable(ahead)
-    parities = [Variable(e.constant(_BYTES, 0)) for _ in range(0, STEP_BYTES, _WIDTH)]  # both steps', in bits 0 and 4
-    with e.loop(steps, 2) as step:
-        for line in range(0, 8, 2):
-            e.prefetch(fetched.value + pace * line)
-        fetched.value += pace * 8
-        for column, parity in zip(range(0, STEP_BYTES, _WIDTH), parities, strict=True):
-            codes, at = e.load(_BYTES, source + step * (STEP_BYTES // 2) + column), target + step * STEP_BYTES + column
-            e.store(_look_up(e, codes, parity.value), at)
-            parity.value ^= codes
-            odd_codes, odd_parities = codes.view(halves) >> 4, parity.value.view(halves) << 4
-            e.store(_look_up(e, odd_codes.view(_BYTES), odd_parities.view(_BYTES)), at + STEP_BYTES)
+    decoders, fetched = {column: Decoder(e) for column in range(0, STEP_BYTES, 64)}, Variable(ahead)
+    with e.loop(steps >> 1) as pair:
+        for column, decoder in decoders.items():
+            e.prefetch(fetched.value)
+            fetched.value += pace * 2
+            packed = e.load(STRIP_WORDS, source + pair * STEP_BYTES + column)
+            for odd in (0, 1):
+                e.store(decoder.words(packed, odd), target + (pair * 2 + odd) * STEP_BYTES + column)
     return fetched.value
 
 
 @emitted
 def _search(e: Emitter, values: Value, codes: Value, steps: Value) -> None:
     """Viterbi's algorithm, on one vector of places. A state is 2 * parity[t - 1] + parity[t]."""
-    choices = e.stack(_MOST_STEPS * 4 * 4 * LANES)  # [steps, states]: the level on the best path into that state
+    choices = e.stack(MOST_STEPS * 4 * 4 * LANES)  # [steps, states]: the level on the best path into that state
     costs = [Variable(e.constant(FLOATS, 1e30 if state else 0.0)) for state in range(4)]
     with e.loop(steps) as step:
         value = e.load(FLOATS, values + step * (4 * STEP_BYTES))

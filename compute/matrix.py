@@ -42,6 +42,7 @@ class Product(NamedTuple):
     outputs: int
     first_input: int
     inputs: int
+    option: int = 0  # the format's own
 
 
 class Preparation(NamedTuple):

@@ -50,6 +50,11 @@ def set_float(e: Emitter, address: Value, value: Value) -> None:
 
 
 @emitted
+def prefetch(e: Emitter, address: Value) -> None:
+    e.prefetch(address)
+
+
+@emitted
 def copy_bytes(e: Emitter, target: Value, source: Value, size: Value) -> None:
     cgutils.raw_memcpy(e.builder, e.pointer(target, I8), e.pointer(source, I8), size.raw, 1)
 

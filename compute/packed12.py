@@ -18,60 +18,55 @@ from llvmlite import ir
 
 from compute.emit import I8, I16, I32, Emitter, Value, Variable, emitted
 from compute.jit import helper
-from compute.memory import byte_at, set_byte, set_word, word_at
+from compute.memory import byte_at, prefetch, set_byte, set_word, word_at
 from compute.program import Address, Kernel, Program
 from compute.team import Team, claim
 
 PACKED12 = 3  # as an encoding, beside the float types
 GROUP, GROUP_BYTES = 64, 96
-_BYTES, _WORDS = ir.VectorType(I8, 32), ir.VectorType(I32, 8)
+_BYTES, _CODES = ir.VectorType(I8, GROUP), ir.VectorType(I32, 8)
 _CODE = 0x87 - 0x100  # sign and three exponent bits, as a signed byte
 
 # The byte interleaves that processors do in one instruction work within 16-byte lanes.
 _INTERLEAVES = [
-    [source + lane + half + i for lane in (0, 16) for i in range(8) for source in (0, 32)] for half in (0, 8)
+    [source + lane + half + i for lane in range(0, GROUP, 16) for i in range(8) for source in (0, GROUP)]
+    for half in (0, 8)
 ]
 
 
-def _rotate(codes: Value, bits: int) -> Value:
+def _rotate(e: Emitter, words: Value, bits: int) -> Value:
     """Moves the second 32 codes of a group into, or out of, the bits that the first 32 leave free."""
-    words = codes.view(_WORDS)
-    return (words << bits | words >> (32 - bits)).view(_BYTES)
+    return e.call("llvm.fshl.v16i32", words.kind, words, words, e.constant(words.kind, [0] * 8 + [bits] * 8))
 
 
 @emitted
 def _unpack_groups(
     e: Emitter, source: Value, target: Value, groups: Value, base: Value, ahead: Value, pace: Value
 ) -> Value:
-    bases, fetched = base.convert("trunc", I8).spread(32), Variable(ahead)
+    bases, fetched = base.convert("trunc", I8).spread(GROUP), Variable(ahead)
     with e.loop(groups) as group:
         e.prefetch(fetched.value)
         fetched.value += pace
-        codes = e.load(_BYTES, source + group * GROUP_BYTES)
-        for part, part_codes in enumerate((codes, _rotate(codes, 4))):
-            low, high = e.load(_BYTES, source + group * GROUP_BYTES + 32 * (part + 1)), (part_codes & _CODE) + bases
-            for half, order in enumerate(_INTERLEAVES):
-                e.store(low.pick(order, high), target + group * (2 * GROUP) + (64 * part + 32 * half))
+        codes = _rotate(e, e.load(_CODES, source + group * GROUP_BYTES).pick([*range(8)] * 2), 4).view(_BYTES)
+        low, high = e.load(_BYTES, source + group * GROUP_BYTES + 32), (codes & _CODE) + bases
+        for half, order in enumerate(_INTERLEAVES):
+            e.store(low.pick(order, high), target + group * (2 * GROUP) + GROUP * half)
     return fetched.value
 
 
 @helper
-def unpack_row(
-    packed: int, rows: int, columns: int, row: int, left: int, count: int, target: int, ahead: int, pace: int
-) -> int:
-    """Write `count` weights of a row, from column `left`, as bf16.
-
-    Meanwhile it prefetches from `ahead`, at `pace` bytes per group, and returns how far it got.
-    """
+def unpack_row(packed: int, rows: int, columns: int, row: int, target: int, ahead: int, pace: int) -> int:
+    """Write a row as bf16. Meanwhile prefetch `pace` bytes for each 64 written, and return how far that got."""
     row_words = packed + rows * columns // GROUP * GROUP_BYTES
     exceptions = row_words + 4 * (rows + 1)
     word = word_at(row_words + 4 * row)
-    source = packed + (row * columns + left) // GROUP * GROUP_BYTES
-    ahead = _unpack_groups(source, target, count // GROUP, word & 0xFF, ahead, pace)
+    prefetch(row_words + 4 * row + 128)
+    prefetch(exceptions + 4 * (word >> 8) + 128)
+    source = packed + row * columns // GROUP * GROUP_BYTES
+    ahead = _unpack_groups(source, target, columns // GROUP, word & 0xFF, ahead, 2 * pace)
     for index in range(word >> 8, word_at(row_words + 4 * row + 4) >> 8):
         exception = word_at(exceptions + 4 * index)
-        if left <= exception >> 8 < left + count:
-            set_byte(target + 2 * ((exception >> 8) - left) + 1, exception)
+        set_byte(target + 2 * (exception >> 8) + 1, exception)
     return ahead
 
 
@@ -88,16 +83,13 @@ def _base(e: Emitter, row: Value, columns: Value) -> Value:
 @emitted
 def _pack_group(e: Emitter, source: Value, target: Value, base: Value) -> Value:
     """Returns whether the group has an exception."""
-    bases, order = base.convert("trunc", I8).spread(32), _INTERLEAVES[0] + _INTERLEAVES[1]
-    codes, offsets = [], []
-    for part in range(2):
-        pairs = e.load(ir.VectorType(I8, 64), source + 64 * part)
-        low, high = (pairs.pick(order.index(first + i) for i in range(32)) for first in (0, 32))
-        e.store(low, target + 32 * (part + 1))
-        offsets.append((high & 0x7F) - bases)
-        codes.append(high & -0x80 | offsets[-1] & 7)
-    e.store(codes[0] | _rotate(codes[1], 28), target)
-    return ((offsets[0] | offsets[1]) & -8).fold(lambda a, b: a | b).convert("zext", base.kind)
+    order, pairs = _INTERLEAVES[0] + _INTERLEAVES[1], e.load(ir.VectorType(I8, 2 * GROUP), source)
+    low, high = (pairs.pick(order.index(first + i) for i in range(GROUP)) for first in (0, GROUP))
+    offsets = (high & 0x7F) - base.convert("trunc", I8)
+    codes = _rotate(e, (high & -0x80 | offsets & 7).view(ir.VectorType(I32, 16)), 28)
+    e.store(codes.pick(range(8)) | codes.pick(range(8, 16)), target)
+    e.store(low, target + 32)
+    return (offsets & -8).fold(lambda a, b: a | b).convert("zext", base.kind)
 
 
 class _Packing(NamedTuple):

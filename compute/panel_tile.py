@@ -1,30 +1,24 @@
 """The innermost loops for repacked weights: a block of PANEL outputs times every token.
 
 A block is [steps, PANEL] words, and each word holds neighbouring inputs of one output: four int8s or two
-bf16s. One instruction multiplies a vector of such words by one word of a token, and adds within each lane.
+bf16s. A vector of such words is multiplied by one token's numbers for that step, and added within each lane.
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from compute.emit import F32, I8, I16, I32, Emitter, Value, Variable, emitted
+from compute.floats import widen_half
+from compute.int4 import Decoder
 from compute.outer_tile import STRIP, STRIP_FLOATS, TILE_STRIPS
+from compute.panel_shape import HAS_BF16, OPERAND_TAIL, STEP_BYTES, STRIP_WORDS, in_registers
 from compute.target import FEATURES, LANES
 
-PANEL = 64
-STEP_BYTES = 4 * PANEL
-OPERAND_TAIL = 8  # after a token's words for one block: an fp32 scale and an int32 offset
-HAS_BF16 = LANES == 16 and "avx512bf16" in FEATURES
-_HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 TILE_TOKENS = 6 if LANES == 16 else 4 if LANES == 8 else 2
-_WORDS = ir.VectorType(I32, STRIP)
-
-
-def _in_registers(lanes: int, apply: Callable[..., Value], *strips: Value) -> Value:
-    """Apply an instruction that takes `lanes` words to whole strips."""
-    parts = [apply(*(strip.pick(range(at, at + lanes)) for strip in strips)) for at in range(0, STRIP, lanes)]
-    return parts[0] if len(parts) == 1 else parts[0].pick(range(STRIP), parts[1])
+INT4_TOKENS = min(4, TILE_TOKENS)  # that leave registers for decoding int4 in the same loop
+_HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 
 
 def _add_int8(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
@@ -44,9 +38,9 @@ def _add_int8(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
         return sums + e.call("llvm.x86.avx2.pmadd.wd", sums.kind, products, products.like(1))
 
     if _HAS_VNNI:
-        return _in_registers(LANES, with_vnni, sums, weights, x)
+        return in_registers(LANES, with_vnni, sums, weights, x)
     if "avx2" in FEATURES:
-        return _in_registers(8, with_avx2, sums, weights, x)
+        return in_registers(8, with_avx2, sums, weights, x)
     wide = ir.VectorType(I32, 4 * STRIP)
     products = (as_bytes(weights) ^ -128).convert("sext", wide) * as_bytes(x).convert("sext", wide)
     return sum((products.pick(range(first, 4 * STRIP, 4)) for first in range(4)), sums)
@@ -57,62 +51,120 @@ def _add_bf16(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
     return e.call("llvm.x86.avx512bf16.dpbf16ps.512", sums.kind, sums, weights, x)
 
 
-def _tiles(e: Emitter, tokens: Value) -> Iterator[tuple[list[Value], list[Value]]]:
-    """Cover a block with tiles: their tokens, and their strips' offsets in bytes."""
-    with e.loop(tokens, TILE_TOKENS) as first, e.loop(STEP_BYTES, 4 * STRIP * TILE_STRIPS) as left:
-        for count in e.cases((tokens - first).at_most(TILE_TOKENS), range(1, TILE_TOKENS + 1)):
-            yield [first + token for token in range(count)], [left + 4 * STRIP * s for s in range(TILE_STRIPS)]
+def _add_fp32(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
+    return e.multiply_add(weights, x.view(STRIP_FLOATS), sums)
 
 
-def _accumulate(
-    e: Emitter, add: Callable[..., Value], sums: list[list[Variable]], block: Value, strips: list[Value],
-    rows: list[Value], steps: Value, fetched: Variable, pace: Value,
-) -> None:  # fmt: skip
-    with e.loop(steps) as step:
+class _Block(NamedTuple):
+    """target[tokens, PANEL] = source[tokens, PANEL] + the products of x with a block's words."""
+
+    words: Value
+    scales: Value  # fp32 [PANEL], for integer words
+    steps: Value
+    x: Value  # [tokens, `x_bytes` of words, then OPERAND_TAIL]
+    x_bytes: Value
+    tokens: Value
+    source: Value
+    source_stride: Value
+    target: Value
+    target_stride: Value
+    ahead: Value  # where to prefetch meanwhile
+    pace: Value  # how far that moves for each strip of a step
+
+
+class _Tile:
+    """A few tokens by a few strips of a block, summed in registers."""
+
+    def __init__(self, e: Emitter, block: _Block, tokens: list[Value], left: Value, fetched: Variable) -> None:
+        self._e, self._block, self._tokens, self._fetched = e, block, tokens, fetched
+        self.strips = [left + 4 * STRIP * strip for strip in range(TILE_STRIPS)]  # in bytes
+        self.rows = [block.x + token * (block.x_bytes + OPERAND_TAIL) for token in tokens]
+
+    def start(self, firsts: list[Value]) -> None:
+        self._sums = [[Variable(first.spread(STRIP)) for _ in self.strips] for first in firsts]
+
+    def prefetch(self, steps: int = 1) -> None:
+        pace = self._block.pace * steps
         for line in range(TILE_STRIPS):
-            e.prefetch(fetched.value + pace * line)
-        fetched.value += pace * TILE_STRIPS
-        weights = [e.load(_WORDS, block + step * STEP_BYTES + strip) for strip in strips]
-        for row, row_sums in zip(rows, sums, strict=True):
-            x = e.load(I32, row + step * 4).spread(STRIP)
-            for strip, total in zip(weights, row_sums, strict=True):
-                total.value = add(e, total.value, strip, x)
+            self._e.prefetch(self._fetched.value + pace * line)
+        self._fetched.value += pace * TILE_STRIPS
+
+    def load(self, words: Value, step: Value) -> list[Value]:
+        return [self._e.load(STRIP_WORDS, words + step * STEP_BYTES + strip) for strip in self.strips]
+
+    def add(self, add: Callable[..., Value], weights: list[Value], word: Value) -> None:
+        for row, sums in zip(self.rows, self._sums, strict=True):
+            x = self._e.load(I32, row + word * 4).spread(STRIP)
+            for strip, total in zip(weights, sums, strict=True):
+                total.value = add(self._e, total.value, strip, x)
+            self._e.finish_first([total.value for total in sums])
+
+    def finish(self, *, scaled: bool) -> None:
+        e, block = self._e, self._block
+        scales = [e.load(STRIP_FLOATS, block.scales + strip) for strip in self.strips] if scaled else []
+        for token, row, sums in zip(self._tokens, self.rows, self._sums, strict=True):
+            x_scale = e.load(F32, row + block.x_bytes)
+            for place, (strip, total) in enumerate(zip(self.strips, sums, strict=True)):
+                value = e.load(STRIP_FLOATS, block.source + token * block.source_stride + strip)
+                if scaled:
+                    value = e.multiply_add(total.value.convert("sitofp", STRIP_FLOATS) * x_scale, scales[place], value)
+                e.store(value if scaled else value + total.value, block.target + token * block.target_stride + strip)
 
 
-# Both add a block's products to sums[tokens, PANEL]. Meanwhile they prefetch from `ahead`, `pace` bytes for each
-# strip of weights that they load, and they return how far they got.
+def _over_tiles(*, integers: bool, most_tokens: int = TILE_TOKENS) -> Callable[[Any], Callable[..., Any]]:
+    """Makes a tile's loop over the steps into a function that kernels call with a `_Block`'s fields."""
+
+    def decorate(sum_steps: Callable[[Emitter, _Block, _Tile], None]) -> Callable[..., Any]:
+        def cover(e: Emitter, *fields: Value) -> None:
+            block = _Block(*fields)
+            for tile in _tiles(e, block, most_tokens):
+                offsets = [e.load(I32, row + block.x_bytes + 4) * int(_HAS_VNNI) for row in tile.rows]
+                tile.start(offsets if integers else [e.constant(F32, 0.0)] * len(offsets))
+                sum_steps(e, block, tile)
+                tile.finish(scaled=integers)
+
+        return emitted(cover)
+
+    return decorate
 
 
-@emitted
-def add_int8_block(
-    e: Emitter, block: Value, scales: Value, steps: Value, x: Value,
-    tokens: Value, sums: Value, ahead: Value, pace: Value,
-) -> Value:  # fmt: skip
-    fetched = Variable(ahead)
-    for numbers, strips in _tiles(e, tokens):
-        rows = [x + token * (steps * 4 + OPERAND_TAIL) for token in numbers]
-        offsets = [e.load(I32, row + steps * 4 + 4) * int(_HAS_VNNI) for row in rows]
-        totals = [[Variable(offset.spread(STRIP)) for _ in strips] for offset in offsets]
-        _accumulate(e, _add_int8, totals, block, strips, rows, steps, fetched, pace)
-        for token, row, row_totals in zip(numbers, rows, totals, strict=True):
-            x_scale = e.load(F32, row + steps * 4)
-            for strip, total in zip(strips, row_totals, strict=True):
-                at, product = sums + token * STEP_BYTES + strip, total.value.convert("sitofp", STRIP_FLOATS) * x_scale
-                e.store(e.multiply_add(product, e.load(STRIP_FLOATS, scales + strip), e.load(STRIP_FLOATS, at)), at)
-    return fetched.value
+def _tiles(e: Emitter, block: _Block, most_tokens: int) -> Iterator[_Tile]:
+    fetched = Variable(block.ahead)
+    with e.loop(block.tokens, TILE_TOKENS) as first, e.loop(STEP_BYTES, 4 * STRIP * TILE_STRIPS) as left:
+        for count in e.cases((block.tokens - first).at_most(TILE_TOKENS), range(1, most_tokens + 1)):
+            yield _Tile(e, block, [first + token for token in range(count)], left, fetched)
 
 
-@emitted
-def add_bf16_block(
-    e: Emitter, block: Value, steps: Value, x: Value, tokens: Value, sums: Value, ahead: Value, pace: Value
-) -> Value:
-    fetched = Variable(ahead)
-    for numbers, strips in _tiles(e, tokens) if HAS_BF16 else ():
-        rows = [x + token * (steps * 4 + OPERAND_TAIL) for token in numbers]
-        targets = [[sums + token * STEP_BYTES + strip for strip in strips] for token in numbers]
-        totals = [[Variable(e.load(STRIP_FLOATS, at)) for at in row] for row in targets]
-        _accumulate(e, _add_bf16, totals, block, strips, rows, steps, fetched, pace)
-        for row_targets, row_totals in zip(targets, totals, strict=True):
-            for at, total in zip(row_targets, row_totals, strict=True):
-                e.store(total.value, at)
-    return fetched.value
+@_over_tiles(integers=True)
+def add_int8_block(e: Emitter, block: _Block, tile: _Tile) -> None:
+    with e.loop(block.steps) as step:
+        tile.prefetch()
+        tile.add(_add_int8, tile.load(block.words, step), step)
+
+
+@_over_tiles(integers=True, most_tokens=INT4_TOKENS)
+def add_int4_block(e: Emitter, block: _Block, tile: _Tile) -> None:
+    decoders = [Decoder(e) for _ in tile.strips]
+    with e.loop(block.steps >> 1) as pair:
+        tile.prefetch(2)
+        codes = tile.load(block.words, pair)
+        for odd in (0, 1):
+            weights = [decoder.words(strip, odd) for decoder, strip in zip(decoders, codes, strict=True)]
+            tile.add(_add_int8, weights, pair * 2 + odd)
+
+
+@_over_tiles(integers=False, most_tokens=TILE_TOKENS if HAS_BF16 else 0)
+def add_bf16_block(e: Emitter, block: _Block, tile: _Tile) -> None:
+    with e.loop(block.steps) as step:
+        tile.prefetch()
+        tile.add(_add_bf16, tile.load(block.words, step), step)
+
+
+@_over_tiles(integers=False)
+def add_exact_block(e: Emitter, block: _Block, tile: _Tile) -> None:
+    # Loading a step again for its second half is cheaper than the registers that would hold it.
+    halves = [block.words, block.words.afresh()]
+    with e.loop(block.steps) as step:
+        tile.prefetch()
+        for half, words in enumerate(halves):
+            tile.add(_add_fp32, [widen_half(strip, half) for strip in tile.load(words, step)], step * 2 + half)

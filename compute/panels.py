@@ -1,128 +1,153 @@
-"""Approximate products with weights repacked in panels: bf16, int8 or int4.
+"""Products with weights repacked in panels, which read memory in one stream and need no sums across lanes.
 
-A slice is [panels, groups] blocks, each for PANEL outputs and one group of inputs, padded with zeros:
+A slice is [panels, blocks], each block for PANEL outputs and some of the inputs, in one of these encodings:
 
     BF16        the block's words
     PACKED12    the same, with each block as one row of the lossless 12-bit form
     INT8        the block's words, then fp32 scales [PANEL]
-    INT4        half as many words, which `int4` expands, then the scales
+    INT4        half as many words, which `int4` decodes, then the scales
 """
 
 from dataclasses import dataclass
 
 import torch
 
-from compute import int4
+from compute import int4, panel_tile
 from compute.floats import BF16
 from compute.jit import helper
 from compute.matrix import Format, Preparation, Product
 from compute.memory import clear_bytes, copy_bytes, integer_at, scratch
-from compute.packed12 import GROUP, PACKED12, pack, unpack_row
-from compute.panel_operand import group_size, prepare_words
-from compute.panel_tile import OPERAND_TAIL, PANEL, STEP_BYTES, TILE_TOKENS, add_bf16_block, add_int8_block
+from compute.packed12 import PACKED12, pack, unpack_row
+from compute.panel_operand import prepare_words
+from compute.panel_shape import EXACTLY, MOST_STEPS, OPERAND_TAIL, PANEL, STEP_BYTES, WITH_BF16, WITH_INT8, block_shape
+from compute.panel_tile import INT4_TOKENS, TILE_TOKENS
 from compute.program import Call, Kernel, Pointer, Program
+from compute.target import LANES
 from compute.team import Team, claim
 
 INT8, INT4 = PACKED12 + 1, PACKED12 + 2
 _TOKENS = 258  # summed together; whole tiles
-_sums_scratch = scratch(_TOKENS * STEP_BYTES)
-_block_scratch = scratch(64 * STEP_BYTES)
 _AHEAD = 4096  # bytes that a lone pass prefetches ahead of its reads
+_sums_scratch, _bias_scratch = scratch(_TOKENS * STEP_BYTES), scratch(STEP_BYTES)
+_block_scratch = scratch(MOST_STEPS * STEP_BYTES)
 
 
 @helper
-def _add_panel(job: Product, panel: int, x: int, x_stride: int, tokens: int, sums: int, spare: int) -> None:
+def _multiply_panel(
+    job: Product, panel: int, all_tokens: int, token: int, tokens: int, bias: int, y: int, y_stride: int
+) -> None:
+    sums, spare = _sums_scratch(), _block_scratch()
     weights, encoding = integer_at(job.placement), integer_at(job.placement + 8)
-    number_bytes = 1 if encoding >= INT8 else 2
-    group = group_size(job.inputs, number_bytes)
-    groups, steps = (job.inputs + group - 1) // group, group * number_bytes // 4
+    blocks, inputs = block_shape(job.inputs, job.option)
+    steps, x_bytes = inputs // (4 if encoding >= INT8 else 2), inputs * job.option
     words_bytes = steps * STEP_BYTES * (2 if encoding == INT4 else 3 if encoding == PACKED12 else 4) // 4
     block_bytes = words_bytes + (STEP_BYTES if encoding >= INT8 else 0)
-    blocks = (job.outputs + PANEL - 1) // PANEL * groups
+    all_blocks = (job.outputs + PANEL - 1) // PANEL * blocks
 
     # The next block is prefetched evenly over the work on this one, so memory and arithmetic overlap.
-    expanded = encoding in (INT4, PACKED12)
+    expanded = encoding == PACKED12 or (encoding == INT4 and tokens > INT4_TOKENS)
     passes = (tokens + TILE_TOKENS - 1) // TILE_TOKENS + expanded
     pace = (block_bytes - 1) // (passes * steps * 4) + 1
-    for index in range(panel * groups, (panel + 1) * groups):
-        block = weights + index * block_bytes
-        ahead, scales = block + (_AHEAD if passes == 1 else max(block_bytes, _AHEAD)), block + words_bytes
-        if encoding == INT4:
-            ahead = int4.expand(block, spare, steps, ahead, pace)
-        elif encoding == PACKED12:
-            ahead = unpack_row(
-                weights, blocks, group * PANEL, index, 0, group * PANEL, spare, ahead, pace * GROUP // 32
+    for number in range(blocks):
+        words = weights + (panel * blocks + number) * block_bytes
+        ahead, scales = words + (_AHEAD if passes == 1 else max(block_bytes, _AHEAD)), words + words_bytes
+        if encoding == PACKED12:
+            words, ahead = (
+                spare,
+                unpack_row(weights, all_blocks, inputs * PANEL, panel * blocks + number, spare, ahead, pace),
             )
-        if encoding >= INT8:
-            add_int8_block(spare if expanded else block, scales, steps, x, tokens, sums, ahead, pace)
+        elif expanded:
+            words, ahead = spare, int4.expand(words, spare, steps, ahead, pace)
+        x = integer_at(job.operand) + (number * all_tokens + token) * (x_bytes + OPERAND_TAIL)
+        # The first block starts from the bias and the last ends in y, so neither needs a pass of its own.
+        source, source_stride = (sums, STEP_BYTES) if number else (bias, 0)
+        target, stride = (sums, STEP_BYTES) if number < blocks - 1 else (y, y_stride)
+        block = words, scales, steps, x, x_bytes, tokens, source, source_stride, target, stride, ahead, pace
+        if job.option == EXACTLY:
+            panel_tile.add_exact_block(*block)
+        elif job.option == WITH_BF16:
+            panel_tile.add_bf16_block(*block)
+        elif encoding == INT8 or expanded:
+            panel_tile.add_int8_block(*block)
         else:
-            add_bf16_block(spare if expanded else block, steps, x, tokens, sums, ahead, pace)
-        x += x_stride
+            panel_tile.add_int4_block(*block)
 
 
 @Kernel
 def _multiply(job: Product, team: Team) -> None:
-    sums, spare = _sums_scratch(), _block_scratch()
-    number_bytes = 1 if integer_at(job.placement + 8) >= INT8 else 2
-    token_bytes = group_size(job.inputs, number_bytes) * number_bytes + OPERAND_TAIL
+    bias, ragged = _bias_scratch(), _sums_scratch()
+    clear_bytes(bias, STEP_BYTES)
     for panel in claim(team, (job.outputs + PANEL - 1) // PANEL, 1):
         first, size = job.first_output + panel * PANEL, 4 * min(PANEL, job.outputs - panel * PANEL)
+        if job.bias:
+            copy_bytes(bias, job.bias + 4 * first, size)
         for token in range(0, team.tokens, _TOKENS):
             count = min(_TOKENS, team.tokens - token)
-            clear_bytes(sums, count * STEP_BYTES)
-            for row in range(count if job.bias else 0):
-                copy_bytes(sums + row * STEP_BYTES, job.bias + 4 * first, size)
-            x = integer_at(job.operand) + token * token_bytes
-            _add_panel(job, panel, x, team.tokens * token_bytes, count, sums, spare)
-            for row in range(count):
-                copy_bytes(integer_at(job.y) + 4 * ((token + row) * job.y_width + first), sums + row * STEP_BYTES, size)
+            y, y_stride = integer_at(job.y) + 4 * (token * job.y_width + first), 4 * job.y_width
+            target, stride = (y, y_stride) if size == STEP_BYTES else (ragged, STEP_BYTES)
+            _multiply_panel(job, panel, team.tokens, token, count, bias, target, stride)
+            for row in range(0 if target == y else count):
+                copy_bytes(y + row * y_stride, ragged + row * STEP_BYTES, size)
 
 
 @dataclass(frozen=True)
 class Panels(Format):
-    number_bytes: int  # of the operand: 1 for int8 and int4 weights, 2 for bf16
+    arithmetic: int
 
     def operand_bytes(self, width: int) -> int:
-        group = group_size(width, self.number_bytes)
-        return -(-width // group) * (group * self.number_bytes + OPERAND_TAIL)
+        blocks, inputs = block_shape(width, self.arithmetic)
+        return blocks * (inputs * self.arithmetic + OPERAND_TAIL)
 
     def prepare(self, x: Pointer, operand: Pointer, width: int) -> Call:
-        return prepare_words(Preparation(x, operand, width, self.number_bytes))
+        return prepare_words(Preparation(x, operand, width, self.arithmetic))
 
     def multiply(self, product: Product, *, independent: bool) -> Call:
-        return _multiply(product, independent=independent)
+        return _multiply(product._replace(option=self.arithmetic), independent=independent)
 
 
-def _as_blocks(weights: torch.Tensor, number_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _as_blocks(weights: torch.Tensor, arithmetic: int) -> tuple[torch.Tensor, torch.Tensor]:
     """int32 words [blocks, steps, PANEL] and fp32 scales [blocks, PANEL], made as an operand is."""
     rows, width = weights.shape
     padded = torch.zeros(rows + -rows % PANEL, width)
     padded[:rows] = weights
-    words = torch.empty(len(padded) * Panels(number_bytes).operand_bytes(width) // 4, dtype=torch.int32)
+    words = torch.empty(len(padded) * Panels(arithmetic).operand_bytes(width) // 4, dtype=torch.int32)
     source, target = Pointer(), Pointer()
     source.aim(padded)
     target.aim(words)
-    Program([Panels(number_bytes).prepare(source, target, width)]).run(len(padded))
-    group = group_size(width, number_bytes)
-    blocks = words.view(-(-width // group), len(padded) // PANEL, PANEL, -1).permute(1, 0, 3, 2).flatten(0, 1)
-    # Rotating both sides multiplies a product by the group's size.
-    return blocks[:, :-2].contiguous(), blocks[:, -2].view(torch.float32) / group
+    Program([Panels(arithmetic).prepare(source, target, width)]).run(len(padded))
+    count, inputs = block_shape(width, arithmetic)
+    blocks = words.view(count, len(padded) // PANEL, PANEL, -1).permute(1, 0, 3, 2).flatten(0, 1)
+    # Rotating both sides multiplies a product by the size of the rotation.
+    return blocks[:, :-2].contiguous(), blocks[:, -2].view(torch.float32) / inputs
 
 
 def _with_scales(words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return torch.cat([words, scales.view(torch.int32)[:, None]], 1).view(torch.uint8).flatten()
 
 
-def encode_bf16(weights: torch.Tensor) -> tuple[torch.Tensor, int]:
-    blocks = _as_blocks(weights, 2)[0].flatten(1).view(torch.bfloat16)
+def _in_twelve_bits(words: torch.Tensor) -> tuple[torch.Tensor, int]:
+    blocks = words.flatten(1).view(torch.bfloat16)
     packed = pack(blocks)
     return (blocks.view(torch.uint8).flatten(), BF16) if packed is None else (packed, PACKED12)
 
 
+def encode_exactly(weights: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """Of bf16 weights."""
+    rows, width = weights.shape
+    blocks, inputs = block_shape(width, EXACTLY)
+    padded = torch.nn.functional.pad(weights, (0, blocks * inputs - width, 0, -rows % PANEL))
+    words = padded.view(torch.int32).view(-1, PANEL, blocks // LANES, inputs // 2, LANES)
+    return _in_twelve_bits(words.permute(0, 2, 4, 3, 1).contiguous().flatten(0, 2))
+
+
+def encode_bf16(weights: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return _in_twelve_bits(_as_blocks(weights, WITH_BF16)[0])
+
+
 def encode_int8(weights: torch.Tensor) -> tuple[torch.Tensor, int]:
-    words, scales = _as_blocks(weights, 1)
+    words, scales = _as_blocks(weights, WITH_INT8)
     return _with_scales((words.view(torch.uint8) ^ 0x80).view(torch.int32), scales), INT8
 
 
 def encode_int4(weights: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return _with_scales(*int4.compress(*_as_blocks(weights, 1))), INT4
+    return _with_scales(*int4.compress(*_as_blocks(weights, WITH_INT8))), INT4

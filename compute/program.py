@@ -101,7 +101,7 @@ def _invoke(e: Emitter, function: Value, first: Value, second: Value) -> None:
 
 
 # A program is a table of 64-bit integers with a row per call. A row fills a cache line and starts with its Team.
-_COUNTER, _THREADS, _TOKENS, _CLAIMED, _ENTRY, _JOB, _BARRIER, _STOP = range(8)
+_CLAIMED, _THREADS, _TOKENS, _MEETS, _ENTRY, _JOB, _BARRIER, _STOP = range(8)
 
 
 def _run_rows(first: int) -> None:
@@ -135,14 +135,15 @@ class Program:
         self._entry: int = _interpreter().address
         table = torch.zeros(len(self._calls), 8, dtype=torch.int64)  # torch aligns to a cache line
         self._table, self._address = table.numpy(), table.data_ptr()
-        self._table[:, _COUNTER] = self._address + 64 * np.arange(len(table)) + 8 * _CLAIMED
         self._table[:, _ENTRY] = [call.entry for call in self._calls]
         self._table[:, _JOB] = [call.record.ctypes.data for call in self._calls]
         self._table[:, _BARRIER] = [0 if call.independent else BARRIER for call in self._calls]
+        self._meets = np.roll(self._table[:, _BARRIER] != 0, -1)
 
     def run(self, tokens: int) -> None:
         threads, done = torch.get_num_threads(), 0
-        self._table[:, _THREADS : _CLAIMED + 1] = threads, tokens, 0
+        self._table[:, _CLAIMED:_MEETS] = 0, threads, tokens
+        self._table[:, _MEETS] = self._meets
         for index, pause in self._pauses:
             if not isinstance(pause, Paged):
                 done = self._run_calls(done, index, threads)
@@ -154,6 +155,6 @@ class Program:
 
     def _run_calls(self, start: int, stop: int, threads: int) -> int:
         if start < stop:
-            self._table[start, _STOP] = self._address + 64 * stop
+            self._table[start, _STOP], self._table[stop - 1, _MEETS] = self._address + 64 * stop, 1
             run_on_threads(self._entry, self._address + 64 * start, threads)
         return stop

@@ -2,21 +2,19 @@
 
 from dataclasses import dataclass
 
-from compute.dot_tile import STEP, TILE_TOKENS, dot_tiles, tile_rows
+from compute.dot_tile import SECTION, STEP, TILE_TOKENS, dot_tiles, section_size, tile_rows
 from compute.emit import FLOATS, Emitter, Value, emitted
 from compute.floats import BF16, FLOAT_BYTES
 from compute.jit import helper
 from compute.matrix import Format, Preparation, Product, start_sums
 from compute.memory import clear_bytes, copy_bytes, integer_at, scratch
-from compute.packed12 import GROUP, PACKED12, unpack_row
 from compute.program import Call, Kernel, Pointer
 from compute.target import LANES
 from compute.team import Team, claim
 
-DEPTH = 1024  # inputs summed before a result is added to y; a tile's activations then stay in the L1 cache
-PANEL = 48  # rows that stay in the L2 cache while all tokens pass over them
+_PANEL = 48  # rows that stay in the L2 cache while all tokens pass over them
 _TILE_ROWS = tuple(tile_rows(tokens) for tokens in range(1, TILE_TOKENS + 1))
-_panel_scratch = scratch(PANEL * (4 * DEPTH + 64))
+_panel_scratch = scratch(_PANEL * 4 * SECTION)
 
 
 @helper
@@ -45,56 +43,41 @@ def _prepare(job: Preparation, team: Team) -> None:
 
 
 @helper
-def _multiply_panel(job: Product, tokens: int, top: int, rows: int, spare: int) -> None:
-    weights, encoding = integer_at(job.placement), integer_at(job.placement + 8)
-    float_type = BF16 if encoding == PACKED12 else encoding
-    size = FLOAT_BYTES[float_type]
+def _multiply_panel(job: Product, tokens: int, top: int, rows: int) -> None:
+    weights, float_type = integer_at(job.placement), integer_at(job.placement + 8)
+    size, section, spare = FLOAT_BYTES[float_type], section_size(job.inputs), _panel_scratch()
     x, x_stride = integer_at(job.operand), _operand_stride(job.inputs)
     y = integer_at(job.y) + 4 * job.first_output
     start_sums(job, y, tokens, top, rows)
 
     # The next panel is prefetched evenly over the work on this one, so memory and arithmetic overlap.
     passes = (tokens + TILE_TOKENS - 1) // TILE_TOKENS
-    if encoding == PACKED12:
-        ahead, pace = weights + (top + rows) * job.inputs * 3 // 2, (STEP * 3 // 4 + passes - 1) // passes
-    else:
-        ahead, pace = weights + (top + rows) * job.inputs * size, (STEP * size + passes - 1) // passes
-
-    for left in range(0, job.inputs, DEPTH):
-        depth = min(DEPTH, job.inputs - left)
-        w, w_stride = spare, size * DEPTH + 64
-        if encoding == PACKED12:
+    ahead, pace = weights + (top + rows) * job.inputs * size, (STEP * size + passes - 1) // passes
+    for left in range(0, job.inputs, section):
+        depth = min(section, job.inputs - left)
+        w, w_stride = weights + (top * job.inputs + left) * size, job.inputs * size
+        if depth % STEP:  # a ragged end is copied, and padded with zeros to whole steps
             for r in range(rows):
-                target = w + r * w_stride
-                ahead = unpack_row(
-                    weights, job.outputs, job.inputs, top + r, left, depth, target, ahead, GROUP * 3 // 4
-                )
-        elif depth % STEP:  # a ragged end is copied, and padded with zeros to whole steps
-            for r in range(rows):
-                copy_bytes(w + r * w_stride, weights + ((top + r) * job.inputs + left) * size, depth * size)
-                clear_bytes(w + r * w_stride + depth * size, (-depth % STEP) * size)
-        else:
-            w, w_stride = weights + (top * job.inputs + left) * size, job.inputs * size
+                copy_bytes(spare + r * 4 * SECTION, w + r * w_stride, depth * size)
+                clear_bytes(spare + r * 4 * SECTION + depth * size, (-depth % STEP) * size)
+            w, w_stride = spare, 4 * SECTION
         for token in range(0, tokens, TILE_TOKENS):
             xs, ys = x + token * x_stride + 4 * left, y + 4 * (token * job.y_width + top)
-            count = min(TILE_TOKENS, tokens - token)
-            ahead = dot_tiles(
-                float_type, w, w_stride, rows, xs, x_stride, count, depth, ys, 4 * job.y_width, ahead, pace
-            )
+            count, y_stride = min(TILE_TOKENS, tokens - token), 4 * job.y_width
+            ahead = dot_tiles(float_type, w, w_stride, rows, xs, x_stride, count, depth, ys, y_stride, ahead, pace)
 
 
 @Kernel
 def _multiply(job: Product, team: Team) -> None:
-    spare = _panel_scratch()
     # With one pass over the weights nothing is reused, and a panel is a single tile.
-    height = _TILE_ROWS[team.tokens - 1] if team.tokens <= TILE_TOKENS else PANEL
-    for panel in claim(team, (job.outputs + height - 1) // height, max(1, 12 // height)):
-        _multiply_panel(job, team.tokens, panel * height, min(height, job.outputs - panel * height), spare)
+    height = _TILE_ROWS[team.tokens - 1] if team.tokens <= TILE_TOKENS else _PANEL
+    for panel in claim(team, (job.outputs + height - 1) // height, 1):
+        _multiply_panel(job, team.tokens, panel * height, min(height, job.outputs - panel * height))
 
 
 @dataclass(frozen=True)
 class RowMajor(Format):
-    """Slices are runs of whole rows. Those of a bf16 matrix may be encoded as PACKED12, with the same result."""
+    """Slices are runs of whole rows."""
 
     float_type: int
 

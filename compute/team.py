@@ -15,9 +15,10 @@ from compute.emit import I64, Emitter, Value
 class Team(NamedTuple):
     """What the threads in one kernel call share."""
 
-    counter: int  # address of the number of tasks claimed so far
+    claimed: int  # tasks so far
     threads: int
     tokens: int
+    meets: int  # whether threads wait for each other when this call ends
 
 
 class _Claims(types.SimpleIteratorType):
@@ -28,22 +29,21 @@ class _Claims(types.SimpleIteratorType):
 
 
 register_model(_Claims)(lambda manager, kind: models.PrimitiveModel(manager, kind, I64))
-_NEXT, _STOP, _COUNTER, _THREADS, _TASKS, _LEAST = range(0, 48, 8)
+_NEXT, _STOP, _TEAM, _TASKS, _LEAST = range(0, 40, 8)
+_CLAIMED, _THREADS, _MEETS = (8 * Team._fields.index(name) for name in ("claimed", "threads", "meets"))
 
 
 def _claim(_typing: Any, team: Any, _tasks: Any, _least: Any) -> Any:
     """`for task in claim(team, tasks, least)` gives the calling thread its share of the tasks numbered from 0.
 
-    Threads take runs that start long, so that memory is read in long streams, and shrink to `least`,
-    so that threads of unequal speed end together.
+    Threads take long runs, so that memory is read in long streams. Where they are about to wait for each
+    other, the last runs are short, though never under `least`, so that threads of unequal speed end together.
     """
 
     def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> ir.Value:
         e = Emitter(builder)
-        shared = Value(builder, builder.ptrtoint(arguments[0], I64))
-        counter, threads = (e.load(I64, shared + team.offset(name)) for name in ("counter", "threads"))
         state = e.stack(_LEAST + 8)
-        fields = cgutils.pack_array(builder, [I64(0), I64(0), counter.raw, threads.raw, *arguments[1:]])
+        fields = cgutils.pack_array(builder, [I64(0), I64(0), builder.ptrtoint(arguments[0], I64), *arguments[1:]])
         e.store(Value(builder, fields), state)
         return state.raw
 
@@ -60,9 +60,12 @@ def _next_task(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments:
         return e.load(I64, state + offset)
 
     with e.when(field(_STOP) - 1 < field(_NEXT)):
-        left = field(_TASKS) - e.fetch_add(field(_COUNTER), state.like(0))
-        size = (left.at_least(0) // (field(_THREADS) * 2)).at_least(field(_LEAST))
-        first = e.fetch_add(field(_COUNTER), size)
+        team, tasks = field(_TEAM), field(_TASKS)
+        threads = e.load(I64, team + _THREADS)
+        share = (tasks + threads - 1) // threads
+        shrinking = (field(_STOP) < 1).choose(share * 3 // 4, share // 12)
+        size = (e.load(I64, team + _MEETS) < 1).choose(share, shrinking).at_least(field(_LEAST))
+        first = e.fetch_add(team + _CLAIMED, size)
         e.store(first, state + _NEXT)
         e.store(first + size, state + _STOP)
     task = field(_NEXT)

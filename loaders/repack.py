@@ -3,16 +3,13 @@
 import logging
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 
 from compute import panels
-from compute.floats import BF16
 from compute.matrix import Format, Matrix
-from compute.packed12 import GROUP, PACKED12, pack
-from compute.panel_tile import HAS_BF16
-from compute.row_major import RowMajor
+from compute.panel_shape import EXACTLY, HAS_BF16, PANEL, WITH_BF16, WITH_INT8
+from compute.target import LANES
 from configs.settings import Settings, Tier
 from loaders.checkpoint import Checkpoint, Header
 from loaders.progress import track
@@ -29,13 +26,13 @@ class Recipe:
     name: str
     bits: float  # for each weight, about
     format: Format
-    encode: Callable[[torch.Tensor], tuple[torch.Tensor | None, int]]  # no bytes: keep the chunk as stored
+    encode: Callable[[torch.Tensor], tuple[torch.Tensor, int]]  # to bytes, and their encoding
 
 
-LOSSLESS = Recipe("12-bit", 12.1, RowMajor(BF16), lambda weights: (pack(weights), PACKED12))
-_BF16 = Recipe("bf16", 12.1, panels.Panels(2), panels.encode_bf16)
-_INT8 = Recipe("int8", 8.25, panels.Panels(1), panels.encode_int8)
-_INT4 = Recipe("int4", 4.25, panels.Panels(1), panels.encode_int4)
+LOSSLESS = Recipe("12-bit", 12.1, panels.Panels(EXACTLY), panels.encode_exactly)
+_BF16 = Recipe("bf16", 12.1, panels.Panels(WITH_BF16), panels.encode_bf16)
+_INT8 = Recipe("int8", 8.25, panels.Panels(WITH_INT8), panels.encode_int8)
+_INT4 = Recipe("int4", 4.25, panels.Panels(WITH_INT8), panels.encode_int4)
 
 
 def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bool = False) -> Recipe | None:
@@ -43,7 +40,7 @@ def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bo
     # A router is tiny, and a small error in it picks another expert.
     router = header.name.removesuffix(".weight").endswith(("gate", "router", "router.layer"))
     if tier == "cpu-fp32" or (tier == "cpu-bf16" and not HAS_BF16) or router:
-        packable = header.dtype == torch.bfloat16 and not transposed and header.shape[-1] % GROUP == 0
+        packable = header.dtype == torch.bfloat16 and not transposed and header.shape[-2] >= PANEL
         return LOSSLESS if packable else None
     if tier == "cpu-bf16":
         return _BF16
@@ -57,12 +54,12 @@ class Repacker:
         self._weights, self._checkpoint, self._folder = weights, checkpoint, settings.offload_folder
         chosen = {s: choose_recipe(tier, s.runs[0], vocabulary, transposed=s.transposed) for s in weights.matrices}
         self._recipes = {stored: recipe for stored, recipe in chosen.items() if recipe}
-        self._pieces = [(stored, rows) for stored in self._recipes for rows in self._cuts(stored)]
+        self._pieces = [(stored, rows) for stored in self._recipes for rows in _cuts(stored)]
         self.lossless = all(recipe is LOSSLESS for recipe in self._recipes.values())
         self.name = "lossless 12-bit" if self.lossless else tier.removeprefix("cpu-")
         self.size = int(sum(s.shape[0] * s.shape[1] * recipe.bits / 8 for s, recipe in self._recipes.items()))
         names = [f"{_name(stored, rows)} {self._recipes[stored].name}" for stored, rows in self._pieces]
-        identity = [str(_LAYOUT_VERSION), *checkpoint.identity, *names]
+        identity = [f"{_LAYOUT_VERSION} {LANES}", *checkpoint.identity, *names]
         self._cache = WeightCache(self._folder, settings.offload_size, identity)
 
     def from_cache(self) -> Repacked | None:
@@ -77,22 +74,11 @@ class Repacker:
             return None if self.lossless or in_background else hold_in_memory(self._encode(in_background))
 
     def apply(self, repacked: Repacked) -> None:
-        """Lossless chunks move in place, so programs that were built on them stay valid."""
         for stored, recipe in self._recipes.items():
-            matrix, cuts = self._weights.matrices[stored], self._cuts(stored)
-            found = [repacked.get(_name(stored, rows)) for rows in cuts]
-            if recipe is LOSSLESS:
-                for chunk, place in zip(matrix.slices, found, strict=True):
-                    if place:
-                        cast(Chunk, chunk).move_to(*place)
-            else:
-                chunks = [Chunk(rows, range(matrix.inputs), *repacked[_name(stored, rows)]) for rows in cuts]
-                self._weights.matrices[stored] = Matrix(matrix.outputs, matrix.inputs, recipe.format, chunks)
-
-    def _cuts(self, stored: StoredMatrix) -> list[range]:
-        if stored.transposed:
-            return list(cut_rows(stored.shape[0], sum(run.size for run in stored.runs)))
-        return [part.outputs for part in self._weights.matrices[stored].slices]
+            outputs, inputs = stored.shape
+            chunks = [Chunk(rows, range(inputs), *repacked[_name(stored, rows)]) for rows in _cuts(stored)]
+            self._weights.matrices[stored] = Matrix(outputs, inputs, recipe.format, chunks)
+        self._weights.edition += 1
 
     def _encode(self, quietly: bool) -> Pieces:
         pieces: Iterator[tuple[StoredMatrix, range]] = iter(
@@ -102,6 +88,10 @@ class Repacker:
             yield _name(stored, rows), *self._recipes[stored].encode(stored.read(rows))
         for file in self._checkpoint.files:  # or a mix of old and new weights would be kept under the old name
             file.check_unchanged()
+
+
+def _cuts(stored: StoredMatrix) -> Iterator[range]:
+    return cut_rows(stored.shape[0], 2 * stored.shape[0] * stored.shape[1])
 
 
 def _name(stored: StoredMatrix, rows: range) -> str:

@@ -28,9 +28,6 @@ class Chunk(Slice):
 
     def __init__(self, outputs: range, inputs: range, extent: Extent, encoding: int) -> None:
         super().__init__(outputs, inputs)
-        self.move_to(extent, encoding)
-
-    def move_to(self, extent: Extent, encoding: int) -> None:
         self.extent, self.encoding = extent, encoding
         self.use_mapping()
 

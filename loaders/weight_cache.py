@@ -24,7 +24,7 @@ import torch
 from loaders.files import ALIGNMENT, Extent, WeightFile
 
 Repacked: TypeAlias = dict[str, tuple[Extent, int]]  # where each chunk is, and its encoding
-Pieces: TypeAlias = Iterable[tuple[str, torch.Tensor | None, int]]  # name, bytes or None to leave it out, encoding
+Pieces: TypeAlias = Iterable[tuple[str, torch.Tensor, int]]  # name, bytes, encoding
 
 _FREE_DISK = 2 << 30  # never taken
 _DIRTY_BYTES = 64 << 20  # written before a sync; unsynced pages count against a memory limit
@@ -88,10 +88,9 @@ def hold_in_memory(pieces: Pieces) -> Repacked:
 def _write(file: IO[bytes], pieces: Pieces) -> Generator[None, None, None]:
     index, synced = {}, 0
     for name, content, encoding in pieces:
-        if content is not None:
-            index[name] = file.tell(), len(content), encoding
-            file.write(content.numpy().data)
-            file.write(bytes(-len(content) % ALIGNMENT))
+        index[name] = file.tell(), len(content), encoding
+        file.write(content.numpy().data)
+        file.write(bytes(-len(content) % ALIGNMENT))
         if file.tell() - synced >= _DIRTY_BYTES:
             synced = _sync(file)
         yield

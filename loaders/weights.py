@@ -12,6 +12,7 @@ from loaders.stored import StoredMatrix
 class Weights:
     def __init__(self) -> None:
         self.matrices: dict[StoredMatrix, Matrix] = {}
+        self.edition = 0  # rises when matrices are replaced, which outdates programs built on them
         self.rehearsing = False
 
     def enlist(self, stored: StoredMatrix) -> Matrix:

@@ -2,15 +2,14 @@ import pytest
 import torch
 
 from compute.column_major import ColumnMajor
-from compute.floats import BF16, FLOAT_TYPES
+from compute.floats import FLOAT_TYPES
 from compute.matrix import Matrix, Slice
-from compute.packed12 import PACKED12, pack
 from compute.row_major import RowMajor
 
 SHAPES = [(1, 1), (7, 33), (100, 576), (257, 1100), (50, 2112)]
 
 
-def matrix_of(weights, *, transposed=False, rows_per_slice=40, packed=False):
+def matrix_of(weights, *, transposed=False, rows_per_slice=40):
     """A Matrix over `weights` [outputs, inputs]."""
     outputs, inputs = weights.shape
     stored = weights.T.contiguous() if transposed else weights
@@ -19,8 +18,8 @@ def matrix_of(weights, *, transposed=False, rows_per_slice=40, packed=False):
         block = stored[top : top + rows_per_slice]
         rows = range(top, top + len(block))
         part = Slice(range(outputs), rows) if transposed else Slice(rows, range(inputs))
-        part.bytes = pack(block) if packed else block
-        part.place(part.bytes.data_ptr(), PACKED12 if packed else FLOAT_TYPES[weights.dtype])
+        part.bytes = block
+        part.place(part.bytes.data_ptr(), FLOAT_TYPES[weights.dtype])
         slices.append(part)
     return Matrix(outputs, inputs, ColumnMajor() if transposed else RowMajor(FLOAT_TYPES[weights.dtype]), slices)
 
@@ -45,20 +44,3 @@ def test_any_thread_count_gives_the_same_bits(threads, set_threads):
     expected = [matrix(x) for matrix in matrices]
     set_threads(threads)
     assert all(matrix(x).equal(y) for matrix, y in zip(matrices, expected, strict=True))
-
-
-@pytest.mark.parametrize("shape", [(5, 64), (100, 576), (50, 2112)])
-@pytest.mark.parametrize("tokens", [1, 2, 5, 20])
-def test_twelve_bit_weights_give_the_same_bits(shape, tokens):
-    weights, x = torch.randn(shape).bfloat16(), torch.randn(tokens, shape[1])
-    weights[0, :3] = torch.tensor([0.0, -1e-30, 1e-9])
-    weights[-1, -1] = 300.0
-    assert matrix_of(weights, packed=True)(x).equal(matrix_of(weights)(x))
-
-
-def test_twelve_bit_form_is_a_quarter_smaller_or_declined():
-    weights = torch.randn(64, 2048).bfloat16()
-    assert len(pack(weights)) < 0.755 * weights.nbytes
-    assert pack(weights * (torch.rand(64, 2048) < 0.5)) is None
-    assert pack(weights[:, :100].contiguous()) is None
-    assert RowMajor(BF16) == matrix_of(weights).format

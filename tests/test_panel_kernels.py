@@ -1,15 +1,20 @@
 import pytest
 import torch
 
+from compute.floats import BF16
 from compute.matrix import Matrix, Slice
-from compute.panel_tile import HAS_BF16
-from compute.panels import Panels, encode_bf16, encode_int4, encode_int8
+from compute.packed12 import PACKED12
+from compute.panel_shape import EXACTLY, HAS_BF16, WITH_BF16, WITH_INT8
+from compute.panels import Panels, encode_bf16, encode_exactly, encode_int4, encode_int8
+from compute.row_major import RowMajor
 
 # Each with its format, and the relative error that its bits allow on normal weights.
 ENCODERS = [
-    pytest.param(encode_bf16, Panels(2), 0.003, marks=pytest.mark.skipif(not HAS_BF16, reason="no bf16 instructions")),
-    (encode_int8, Panels(1), 0.011),
-    (encode_int4, Panels(1), 0.087),
+    pytest.param(
+        encode_bf16, Panels(WITH_BF16), 0.003, marks=pytest.mark.skipif(not HAS_BF16, reason="no bf16 instructions")
+    ),
+    (encode_int8, Panels(WITH_INT8), 0.011),
+    (encode_int4, Panels(WITH_INT8), 0.087),
 ]
 
 
@@ -44,3 +49,21 @@ def test_zeros_stay_zero_and_a_nan_is_not_hidden(encode, form, error):
     assert y[0, 5].abs() < 1e-20
     assert not y[1].any()
     assert y[2].isnan().all()
+
+
+@pytest.mark.parametrize("shape", [(5, 63), (128, 576), (200, 2112), (64, 2050)])
+@pytest.mark.parametrize("tokens", [1, 2, 5, 20])
+def test_exact_panels_give_the_bits_of_the_stored_weights(shape, tokens):
+    weights, x = torch.randn(shape).bfloat16(), torch.randn(tokens, shape[1])
+    weights[0, :3] = torch.tensor([0.0, -1e-30, 1e-9])
+    weights[-1, -1] = 300.0
+    stored = encoded(weights, lambda rows: (rows, BF16), RowMajor(BF16))
+    assert encoded(weights, encode_exactly, Panels(EXACTLY))(x).equal(stored(x))
+
+
+def test_twelve_bit_form_is_a_quarter_smaller_or_declined():
+    weights = torch.randn(64, 2048).bfloat16()
+    packed, encoding = encode_exactly(weights)
+    assert encoding == PACKED12
+    assert len(packed) < 0.755 * weights.nbytes
+    assert encode_exactly(weights * (torch.rand(64, 2048) < 0.5))[1] == BF16

@@ -74,11 +74,14 @@ class FusedRunner(Runner):
         inner = max(projection.inputs for projection in [layer.out for layer in layers] + [mlp.down for mlp in mlps])
         self._stream, self._branch = _Buffer(max_tokens, self._width), _Buffer(max_tokens, self._width)
         self._wide, self._inner = _Buffer(max_tokens, wide), _Buffer(max_tokens, inner)
-        self._operand = _Buffer(max_tokens, max(inner, self._width) + 64)  # no format needs more than padded fp32
+        self._operand = _Buffer(max_tokens, max(inner, self._width) * 5 // 4 + 64)  # fp32, padding and tails
         self._logits = _Buffer(max_rows, anatomy.head.outputs)
         kinds = {layer.rotary for layer in layers if layer.rotary is not None}
         self._angles = {kind: _Angles(anatomy.rotary, kind, positions) for kind in kinds if anatomy.rotary}
+        self._build()
 
+    def _build(self) -> None:
+        layers, self._edition = self._anatomy.layers, self._weights.edition
         # Once the last layer has attended, only the tokens that need logits matter.
         body: list[Stage] = []
         for index, layer in enumerate(layers):
@@ -86,6 +89,8 @@ class FusedRunner(Runner):
         self._body, self._tail = Program(body), Program(self._finish(layers[-1]) + self._head())
 
     def run(self, works: Sequence[Work]) -> torch.Tensor:
+        if self._edition != self._weights.edition:
+            self._build()
         anatomy, step = self._anatomy, PackedStep(works, self.cache, self._shift)
         tokens, rows = len(step.tokens), len(step.rows)
         for angles in self._angles.values():
