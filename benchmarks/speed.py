@@ -13,15 +13,14 @@ _CLIENTS, _PROMPT, _REPLY = 16, 40, 64
 
 def measure(system: System, arguments: argparse.Namespace) -> dict[str, float]:
     repeats, reply = (1, 6) if system.slow else (arguments.repeats, _REPLY)
-    started = time.perf_counter()
-    with running(system) as server:
-        server.seconds(fresh_prompts(1, _PROMPT), 1)
-        start_seconds = time.perf_counter() - started
+    with running(system, arguments.model) as server:
+        server.seconds(fresh_prompts(server, 1, _PROMPT), 1)
+        start_seconds = time.perf_counter() - server.started
         server.wait_until_quiet()
         if length := arguments.context:
-            first = server.seconds(fresh_prompts(1, length), 1)
+            first = server.seconds(fresh_prompts(server, 1, length), 1)
             # Here a repeated prompt is wanted: where it is cached, the prefill's noise stays out of the decode.
-            prompt = fresh_prompts(1, length)
+            prompt = fresh_prompts(server, 1, length)
             first = min(first, server.seconds(prompt, 1))
             again, whole = server.seconds(prompt, 1), server.seconds(prompt, _REPLY)
             return {f"Prefill {length}": length / first, f"Decode after {length}": (_REPLY - 1) / (whole - again)}
@@ -58,7 +57,9 @@ def main() -> None:
     arguments = parser.parse_args()
     for tier in arguments.tier:
         ours = systems.tierserve(arguments.model, "--tier", tier, "--speculate", "off")
-        with running(ours) as server:  # compiles and repacks, as a peer's conversion was done beforehand
+        with running(
+            ours, arguments.model
+        ) as server:  # compiles and repacks, as a peer's conversion was done beforehand
             server.wait_until_quiet()
         rows = {system.name: measure(system, arguments) for system in (ours, *peers(tier, arguments))}
         print_table(f"{Path(arguments.model).name}, {tier}", rows, ("Start, s", "Peak, GiB"))

@@ -14,11 +14,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 
 from configs.folders import cache_folder
 from loaders.budget import Limits
@@ -73,7 +75,8 @@ def openvino(python: Path, gguf: str) -> System:
 
 
 class Server:
-    def __init__(self, system: System, process: subprocess.Popen[bytes], port: int) -> None:
+    def __init__(self, system: System, process: subprocess.Popen[bytes], port: int, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.started = tokenizer, time.perf_counter()
         self.system, self._process, self._url = system, process, f"http://127.0.0.1:{port}"
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -116,12 +119,13 @@ class Server:
 
 
 @contextmanager
-def running(system: System, wrapper: str = "") -> Iterator[Server]:
+def running(system: System, model: str, wrapper: str = "") -> Iterator[Server]:
+    tokenizer = Tokenizer.from_file(str(_folder(model) / "tokenizer.json"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [*shlex.split(wrapper), *(part.replace("{port}", str(port)) for part in system.command)]
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        server = Server(system, process, port)
+        server = Server(system, process, port, tokenizer)
         try:
             while process.poll() is None:
                 with suppress(OSError):
@@ -137,10 +141,14 @@ def running(system: System, wrapper: str = "") -> Iterator[Server]:
             process.terminate()
 
 
+@cache
+def _folder(model: str) -> Path:
+    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns="tokenizer.json"))
+
+
 def drop_from_page_cache(model: str, *others: str) -> None:
     """Pages that are already cached count against nobody's limit."""
-    folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns="config.json")
-    for path in (*Path(folder).glob("*.safetensors"), *cache_folder().glob("weights/*"), *map(Path, others)):
+    for path in (*_folder(model).glob("*.safetensors"), *cache_folder().glob("weights/*"), *map(Path, others)):
         with path.open("rb") as file:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -40,14 +40,17 @@ class BlockPool:
             block = self._empty.pop()
         elif self._cached and (self.cached >= self.cache_limit or self.held >= self.limit):
             block = self._evict()
-        elif self._released:
-            block = heapq.heappop(self._released)
-        elif self._fresh < self.capacity:
-            block, self._fresh = self._fresh, self._fresh + 1
         else:
-            raise MemoryError("the KV cache is full")
+            block = self._new()
         self._users[block] = 1
         return block
+
+    def grow_reserve(self, size: int) -> int | None:
+        """Add an empty block, for the caller to give memory, unless `size` can already be taken without new ones."""
+        if len(self._empty) >= size or self.held >= self.limit or self.cached >= self.cache_limit > 0:
+            return None
+        self._empty.append(self._new())
+        return self._empty[-1]
 
     def share(self, block: int) -> None:
         self._cached.pop(block, None)
@@ -83,6 +86,14 @@ class BlockPool:
         for block in dropped:
             heapq.heappush(self._released, block)
         return dropped
+
+    def _new(self) -> int:
+        if self._released:
+            return heapq.heappop(self._released)
+        if self._fresh == self.capacity:
+            raise MemoryError("the KV cache is full")
+        self._fresh += 1
+        return self._fresh - 1
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)

@@ -15,6 +15,7 @@ from loaders.plan import Shape
 
 _MEASURE_SECONDS = 0.25
 _FEW, _PATIENCE = 4, 8  # sequences that guesses still help, and steps before weights are moved for that
+_WARM_BLOCKS, _WARM_BYTES = 128, 320 << 20  # of KV cache kept ready, at most
 _SLACK = 16 << 20  # for what requests allocate between two measurements
 
 
@@ -64,6 +65,16 @@ class MemoryKeeper:
                         runner.cache.release(block)
         self._workspace_bytes = max(self._workspace_bytes, needed)
         pager.fit(room - self._workspace_bytes - pool.held * self._block_bytes)
+
+    def warm_a_block(self) -> bool:
+        """While idle and rich in memory. In a virtual machine, a page's first write can cost a tenth of a prefill."""
+        spare = self.room - self._model.pager.total_bytes - self._pool.held * self._block_bytes
+        if not self._runner.cache or spare < 8 * _WARM_BYTES:
+            return False
+        block = self._pool.grow_reserve(min(_WARM_BLOCKS, _WARM_BYTES // self._block_bytes))
+        if block is not None:
+            self._runner.cache.blocks[block].zero_()
+        return block is not None
 
     def figures(self) -> dict[str, int | str]:
         return {

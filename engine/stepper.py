@@ -70,6 +70,7 @@ class Stepper:
         busy = bool(cpu and cpu.paged.repack_a_little()) or self._prepare_draft()
         if memory:
             memory.settle(0, 0, 0)
+            busy = busy or memory.warm_a_block()
         return busy
 
     def close(self) -> None:

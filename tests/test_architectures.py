@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from tests.architectures import check_against_transformers
+from tests.tiny import save_tiny, tiny_config
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+CASES = [
+    ("llama", {"attention_bias": True, "mlp_bias": True}, "fused"),
+    ("llama", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "fused"),
+    ("llama", {"hidden_size": 72, "intermediate_size": 100, "head_dim": 18}, "fused"),
+    ("mistral", {}, "fused"),
+    ("qwen2", {"use_sliding_window": True, "max_window_layers": 2}, "fused"),
+    ("qwen3", {}, "fused"),
+    ("phi3", {"partial_rotary_factor": 0.5}, "fused"),
+    ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}, "fused"),
+    ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9}, "fused"),
+    ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"] * 2}, "fused"),
+    ("smollm3", {}, "fused"),
+    ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 5.0}, "fused"),
+    ("olmo2", {}, "fused"),
+    ("gpt2", {}, "fused"),
+    ("mixtral", {}, "fused"),
+    ("qwen2_moe", {"use_sliding_window": True, "max_window_layers": 4}, "fused"),
+    ("gpt_oss", {}, "fused"),
+    ("cohere", {}, "packed"),
+    ("deepseek_v3", {}, "packed"),
+    ("diffllama", {}, "packed"),
+    ("gpt_neox", {}, "packed"),
+    ("llama4_text", {}, "general"),
+    ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, "general"),
+    ("mamba", {}, "general"),
+    ("bloom", {}, "general"),
+]
+
+
+@pytest.mark.parametrize(("model_type", "overrides", "runner"), CASES, ids=[case[0] for case in CASES])
+def test_architecture_matches_transformers(tmp_path, model_type, overrides, runner):
+    parts = check_against_transformers(save_tiny(tmp_path, tiny_config(model_type, **overrides)))
+    assert parts.runner.name == runner, parts.findings.passed_over
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_any_float_checkpoint_in_shards_that_split_layers(tmp_path, dtype):
+    save_tiny(tmp_path, tiny_config("llama"), dtype, max_shard_size="50KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 4
+    check_against_transformers(tmp_path)
