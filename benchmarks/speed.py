@@ -18,10 +18,9 @@ def measure(system: System, arguments: argparse.Namespace) -> dict[str, float]:
         start_seconds = time.perf_counter() - server.started
         server.wait_until_quiet()
         if length := arguments.context:
-            first = server.seconds(fresh_prompts(server, 1, length), 1)
             # Here a repeated prompt is wanted: where it is cached, the prefill's noise stays out of the decode.
             prompt = fresh_prompts(server, 1, length)
-            first = min(first, server.seconds(prompt, 1))
+            first = server.seconds(prompt, 1)
             again, whole = server.seconds(prompt, 1), server.seconds(prompt, _REPLY)
             return {f"Prefill {length}": length / first, f"Decode after {length}": (_REPLY - 1) / (whole - again)}
         return {

@@ -11,6 +11,7 @@ from compute.outer_tile import STRIP, outer_tiles
 from compute.program import Call, Kernel, Pointer
 from compute.team import Team, claim
 
+BAND = 32  # inputs summed by themselves before they join the total, which keeps rounding errors small
 _FEW_TOKENS = 8  # up to here the time goes in reading the weights
 
 
@@ -22,7 +23,7 @@ def _add_band(
     """y[tokens, columns] += x[tokens, depth] @ w[depth, columns], while the band below is prefetched."""
     for kind in e.cases(float_type, FLOAT_TYPES.values()):
         size = FLOAT_BYTES[kind]
-        for tile, strips in outer_tiles(e, x, x_stride, tokens, y, y_stride, columns // STRIP, resume=True):
+        for tile, strips in outer_tiles(e, x, x_stride, tokens, y, y_stride, columns // STRIP, adding=True):
             with e.loop(depth) as k:
                 addresses = [w + k * w_stride + strip * (STRIP * size) for strip in strips]
                 for address in addresses[:: 4 // size]:
@@ -30,11 +31,11 @@ def _add_band(
                 tile.add(k, [load_floats(e, kind, address, STRIP) for address in addresses])
         with e.loop(columns & (STRIP - 1)) as extra, e.loop(tokens) as token:
             column = (columns & -STRIP) + extra
-            total = Variable(e.load(F32, y + token * y_stride + column * 4).spread(1))
+            total, target = Variable(e.constant(F32, 0.0).spread(1)), y + token * y_stride + column * 4
             with e.loop(depth) as k:
                 weight = load_floats(e, kind, w + k * w_stride + column * size, 1)
                 total.value = e.multiply_add(weight, e.load(F32, x + token * x_stride + k * 4), total.value)
-            e.store(total.value, y + token * y_stride + column * 4)
+            e.store(total.value + e.load(F32, target), target)
 
 
 @helper
@@ -54,17 +55,15 @@ def _multiply(job: Product, team: Team) -> None:
     weights, float_type = integer_at(job.placement), integer_at(job.placement + 8)
     size, x_stride = FLOAT_BYTES[float_type], _operand_stride(job.x_width)
     x, y = integer_at(job.operand) + 4 * job.first_input, integer_at(job.y) + 4 * job.first_output
-    # Few tokens: wide, shallow bands read memory in long runs. Many: narrow, deep ones are reused from the cache.
-    few = team.tokens <= _FEW_TOKENS
-    width = (job.outputs // team.threads // 64 + 1) * 64 if few else 128
-    band = 8 if few else 64
+    # Few tokens: wide bands read memory in long runs. Many: narrow ones keep their sums in the cache.
+    width = (job.outputs // team.threads // 64 + 1) * 64 if team.tokens <= _FEW_TOKENS else 128
     for task in claim(team, (job.outputs + width - 1) // width, 1):
         left = task * width
         columns = min(width, job.outputs - left)
         if job.first_input == 0:
             start_sums(job, y, team.tokens, left, columns)
-        for top in range(0, job.inputs, band):
-            w, depth = weights + (top * job.outputs + left) * size, min(band, job.inputs - top)
+        for top in range(0, job.inputs, BAND):
+            w, depth = weights + (top * job.outputs + left) * size, min(BAND, job.inputs - top)
             _add_band(
                 float_type, w, job.outputs * size, depth, columns,
                 x + 4 * top, x_stride, team.tokens, y + 4 * left, 4 * job.y_width,
@@ -73,7 +72,7 @@ def _multiply(job: Product, team: Team) -> None:
 
 @dataclass(frozen=True)
 class ColumnMajor(Format):
-    """Slices are runs of inputs, and must be multiplied in order."""
+    """Slices are runs of whole bands of inputs, and must be multiplied in order."""
 
     def operand_bytes(self, width: int) -> int:
         return _operand_stride(width)

@@ -4,6 +4,7 @@ Each output is summed in plain order along the depth, so the tile's shape change
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 from llvmlite import ir
 
@@ -19,10 +20,9 @@ _HEIGHT = TARGET.accumulators * LANES // (STRIP * TILE_STRIPS)
 class OuterTile:
     """sums[rows, strips] += a[rows, depth] @ b[depth, strips]. Rows and strips past the last repeat it."""
 
-    def __init__(self, e: Emitter, a_rows: list[Value], targets: list[list[Value]], *, resume: bool) -> None:
+    def __init__(self, e: Emitter, a_rows: list[Value], targets: list[list[Value]]) -> None:
         self._e, self._a_rows, self._targets = e, a_rows, targets
-        zero = e.constant(STRIP_FLOATS, 0.0)
-        self._sums = [[Variable(e.load(STRIP_FLOATS, at) if resume else zero) for at in row] for row in targets]
+        self._sums = [[Variable(e.constant(STRIP_FLOATS, 0.0)) for _ in row] for row in targets]
 
     def add(self, k: Value, strips: list[Value]) -> None:
         """Add the products at depth `k`, given b's strips there."""
@@ -31,16 +31,18 @@ class OuterTile:
             for strip, total in zip(strips, sums, strict=True):
                 total.value = self._e.multiply_add(strip, factor, total.value)
 
-    def store(self) -> None:
-        for targets, sums in zip(self._targets, self._sums, strict=True):
-            for target, total in zip(targets, sums, strict=True):
-                self._e.store(total.value, target)
+    def store(self, *, adding: bool) -> None:
+        targets, totals = [*chain(*self._targets)], [total.value for total in chain(*self._sums)]
+        if adding:  # all loads come before all stores, because a repeated row has the same target twice
+            totals = [self._e.load(STRIP_FLOATS, at) + total for at, total in zip(targets, totals, strict=True)]
+        for target, total in zip(targets, totals, strict=True):
+            self._e.store(total, target)
 
 
 def outer_tiles(
-    e: Emitter, a: Value, a_stride: Value, rows: Value, sums: Value, sums_stride: Value, strips: Value, *, resume: bool
+    e: Emitter, a: Value, a_stride: Value, rows: Value, sums: Value, sums_stride: Value, strips: Value, *, adding: bool
 ) -> Iterator[tuple[OuterTile, list[Value]]]:
-    """Cover [rows, strips] of fp32 sums. The caller's loop body adds to each tile, given its strips' numbers."""
+    """Write, or add to, [rows, strips] of fp32. The caller's loop body fills each tile, given its strips' numbers."""
     with e.loop(strips, TILE_STRIPS) as left:
         numbers = [(left + s).at_most(strips - 1) for s in range(TILE_STRIPS)]
         with e.loop(rows, _HEIGHT) as top:
@@ -51,6 +53,6 @@ def outer_tiles(
             for height in e.cases(chosen, heights):
                 row_numbers = [(top + r).at_most(rows - 1) for r in range(height)]
                 targets = [[sums + r * sums_stride + s * (4 * STRIP) for s in numbers] for r in row_numbers]
-                tile = OuterTile(e, [a + r * a_stride for r in row_numbers], targets, resume=resume)
+                tile = OuterTile(e, [a + r * a_stride for r in row_numbers], targets)
                 yield tile, numbers
-                tile.store()
+                tile.store(adding=adding)

@@ -247,11 +247,8 @@ def _draw(job: Draw, team: Team) -> None:
             log_total = maximum + math.log(_exponentiate(spare, draw.logits, draw.vocabulary, maximum, 1.0))
             set_float(draw.result + _LOG_TOTAL, log_total)
             set_integer(draw.result, _choose(draw, spare) if math.isfinite(log_total) else NOT_FINITE)
-            if draw.top_count:
-                set_integer(
-                    draw.result + _LISTED,
-                    _list_largest(draw.logits, draw.choosable, draw.top_count, draw.result + _TOP),
-                )
+            wanted, top = draw.top_count, draw.result + _TOP
+            set_integer(draw.result + _LISTED, _list_largest(draw.logits, draw.choosable, wanted, top) if wanted else 0)
 
 
 class Drawer:

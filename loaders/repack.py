@@ -18,6 +18,7 @@ from loaders.weight_cache import Pieces, Repacked, WeightCache, hold_in_memory
 from loaders.weights import Weights
 
 log = logging.getLogger("tierserve")
+_SPIKE = 60  # times the root mean square
 _LAYOUT_VERSION = 1  # of the bytes that any recipe writes
 
 
@@ -32,7 +33,7 @@ class Recipe:
 LOSSLESS = Recipe("12-bit", 12.1, panels.Panels(EXACTLY), panels.encode_exactly)
 _BF16 = Recipe("bf16", 12.1, panels.Panels(WITH_BF16), panels.encode_bf16)
 _INT8 = Recipe("int8", 8.25, panels.Panels(WITH_INT8), panels.encode_int8)
-_INT4 = Recipe("int4", 4.25, panels.Panels(WITH_INT8), panels.encode_int4)
+_INT4 = Recipe("int4", 4.3, panels.Panels(WITH_INT8), panels.encode_int4)
 
 
 def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bool = False) -> Recipe | None:
@@ -44,7 +45,9 @@ def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bo
         return LOSSLESS if packable else None
     if tier == "cpu-bf16":
         return _BF16
-    return _INT8 if tier == "cpu-int8" or header.shape[0] == vocabulary else _INT4
+    # The head and the values are small, and their errors count several times as much as others'.
+    sensitive = header.shape[0] == vocabulary or ".v_proj." in header.name
+    return _INT8 if tier == "cpu-int8" or sensitive else _INT4
 
 
 class Repacker:
@@ -85,9 +88,21 @@ class Repacker:
             self._pieces if quietly else track(self._pieces, "Repacking weights")
         )
         for stored, rows in pieces:
-            yield _name(stored, rows), *self._recipes[stored].encode(stored.read(rows))
+            if rows.start == 0:
+                recipe = _INT8 if self._recipes[stored] is _INT4 and _has_spike(stored) else self._recipes[stored]
+            yield _name(stored, rows), *recipe.encode(stored.read(rows))
         for file in self._checkpoint.files:  # or a mix of old and new weights would be kept under the old name
             file.check_unchanged()
+
+
+def _has_spike(stored: StoredMatrix) -> bool:
+    """In an MLP's last matrix, a huge weight marks a huge activation, which magnifies any error in its column."""
+    outputs, inputs = stored.shape
+    if inputs <= outputs:
+        return False
+    parts = (stored.read(rows).float() for rows in _cuts(stored))
+    peaks, norms = torch.tensor([(part.abs().max(), part.norm()) for part in parts]).T
+    return bool(peaks.max() > _SPIKE * norms.norm() / (outputs * inputs) ** 0.5)
 
 
 def _cuts(stored: StoredMatrix) -> Iterator[range]:

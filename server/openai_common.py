@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AliasChoices, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, ConfigDict, Field
 
 from engine.parameters import MAX_CHOICES, Body, Count, RepetitionPenalty, SamplingFields, Stops
-from engine.request import Finish, Request, Sampling
+from engine.request import Finish, Request, RequestError, Sampling
 from server.streams import DONE
 
 if TYPE_CHECKING:
@@ -54,14 +54,10 @@ class OpenAiBody(SamplingFields):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Count | None = None
 
-    @model_validator(mode="after")
-    def _refuse_what_would_be_ignored(self) -> "OpenAiBody":
+    def request(self, engine: "Engine", prompt: list[int], **fields: Any) -> Request:
         for name, value in (self.model_extra or {}).items():
             if name in _NOT_HONOURED and value and value != _NOT_HONOURED[name]:
-                raise ValueError(f"{name} is not supported here")
-        return self
-
-    def request(self, engine: "Engine", prompt: list[int], **fields: Any) -> Request:
+                raise RequestError("This server cannot honour it", name)
         defaults = engine.parts.sampling_defaults
         greedy = {"temperature": 0} if defaults["do_sample"] is False else {}
         return Request(

@@ -91,7 +91,7 @@ def test_a_tier_that_runs_out_hands_over_unless_it_is_pinned(llama, start, monke
 
 
 def test_plan_command_accounts_for_every_weight():
-    command = [*TIERSERVE, "plan", SMOL, "--memory", "760MiB"]
+    command = [*TIERSERVE, "plan", SMOL, "--memory", "660MiB"]
     report = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)
     resident, streamed = (sum(part[key] for part in report["parts"]) for key in ("resident_bytes", "streamed_bytes"))
     assert resident + streamed == pytest.approx(134.5e6 * 1.5, rel=0.02)

@@ -41,7 +41,7 @@ def squeeze(monkeypatch, engine, room):
 @pytest.mark.parametrize("tier", ["cpu-fp32", "cpu-int4"])
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "gpt2"])
 def test_paged_logits_equal_resident_ones_bit_for_bit(tmp_path, model_type, tier):
-    parts = assemble(load_settings(model=str(save_tiny(tmp_path, tiny_config(model_type))), tier=tier))
+    parts = assemble(load_settings(model=str(save_tiny(tmp_path, tiny_config(model_type, hidden_size=256))), tier=tier))
     cpu, prompts = parts.model.cpu, random_prompts(30, 1, 9)
     resident = logits_of(parts, prompts)
     while cpu.paged.repack_a_little():

@@ -9,7 +9,7 @@ from compute.row_major import RowMajor
 SHAPES = [(1, 1), (7, 33), (100, 576), (257, 1100), (50, 2112)]
 
 
-def matrix_of(weights, *, transposed=False, rows_per_slice=40):
+def matrix_of(weights, *, transposed=False, rows_per_slice=64):
     """A Matrix over `weights` [outputs, inputs]."""
     outputs, inputs = weights.shape
     stored = weights.T.contiguous() if transposed else weights
@@ -34,13 +34,13 @@ def test_products_match_torch_and_ignore_their_neighbours(shape, dtype, transpos
     torch.testing.assert_close(together.double(), x.double() @ weights.double().T, atol=3e-4, rtol=1e-5)
     for tokens in range(1, 10):
         assert matrix(x[3 : 3 + tokens]).equal(together[3 : 3 + tokens])
-    assert matrix_of(weights, transposed=transposed, rows_per_slice=1000)(x).equal(together)
+    assert matrix_of(weights, transposed=transposed, rows_per_slice=1024)(x).equal(together)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 17])
 def test_any_thread_count_gives_the_same_bits(threads, set_threads):
     weights, x = torch.randn(700, 320).bfloat16(), torch.randn(9, 320)
-    matrices = [matrix_of(weights, transposed=transposed, rows_per_slice=300) for transposed in (False, True)]
+    matrices = [matrix_of(weights, transposed=transposed, rows_per_slice=320) for transposed in (False, True)]
     expected = [matrix(x) for matrix in matrices]
     set_threads(threads)
     assert all(matrix(x).equal(y) for matrix, y in zip(matrices, expected, strict=True))
