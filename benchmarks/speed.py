@@ -2,34 +2,44 @@
 
 import argparse
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import systems
 from benchmarks.measure import decode_rate, fresh_prompts, prefill_rate, print_table
-from benchmarks.systems import GGUF_TYPES, System, gguf_path, running
+from benchmarks.systems import GGUF_TYPES, Server, System, gguf_path, running
 
 _CLIENTS, _PROMPT, _REPLY = 16, 40, 64
 
 
+def figures(server: Server, arguments: argparse.Namespace) -> Iterator[tuple[str, float]]:
+    repeats, reply = (1, 6) if server.system.slow else (arguments.repeats, _REPLY)
+    server.seconds(fresh_prompts(server, 1, _PROMPT), 1)
+    start_seconds = time.perf_counter() - server.started
+    server.wait_until_quiet()
+    if length := arguments.context:
+        prompt = fresh_prompts(server, 1, length)
+        yield f"Prefill {length}", length / server.seconds(prompt, 1)
+        # Here a repeated prompt is wanted: where it is cached, the prefill's noise stays out of the decode.
+        again, whole = server.seconds(prompt, 1), server.seconds(prompt, _REPLY)
+        yield f"Decode after {length}", (_REPLY - 1) / (whole - again)
+        return
+    yield "Prefill 512", prefill_rate(server, 512, repeats)
+    yield "Decode, 1", decode_rate(server, 1, _PROMPT, max(reply, 24), repeats)
+    yield f"Decode, {_CLIENTS}", decode_rate(server, _CLIENTS, _PROMPT, reply, 1)
+    yield "Start, s", start_seconds
+    yield "Peak, GiB", server.peak_bytes() / 2**30
+
+
 def measure(system: System, arguments: argparse.Namespace) -> dict[str, float]:
-    repeats, reply = (1, 6) if system.slow else (arguments.repeats, _REPLY)
-    with running(system, arguments.model) as server:
-        server.seconds(fresh_prompts(server, 1, _PROMPT), 1)
-        start_seconds = time.perf_counter() - server.started
-        server.wait_until_quiet()
-        if length := arguments.context:
-            # Here a repeated prompt is wanted: where it is cached, the prefill's noise stays out of the decode.
-            prompt = fresh_prompts(server, 1, length)
-            first = server.seconds(prompt, 1)
-            again, whole = server.seconds(prompt, 1), server.seconds(prompt, _REPLY)
-            return {f"Prefill {length}": length / first, f"Decode after {length}": (_REPLY - 1) / (whole - again)}
-        return {
-            "Prefill 512": prefill_rate(server, 512, repeats),
-            "Decode, 1": decode_rate(server, 1, _PROMPT, max(reply, 24), repeats),
-            f"Decode, {_CLIENTS}": decode_rate(server, _CLIENTS, _PROMPT, reply, 1),
-            "Start, s": start_seconds,
-            "Peak, GiB": server.peak_bytes() / 2**30,
-        }
+    """A server that refuses the model, or crashes, leaves its remaining cells empty."""
+    row: dict[str, float] = {}
+    try:
+        with running(system, arguments.model) as server:
+            row.update(figures(server, arguments))
+    except OSError as error:
+        print(f"{system.name} failed: {error}")
+    return row
 
 
 def peers(tier: str, arguments: argparse.Namespace) -> list[System]:

@@ -160,6 +160,11 @@ class Emitter:
         name, pointer = f"llvm.masked.store.v{value.kind.count}f32.p0", self.pointer(address, value.kind)
         self._call(name, ir.VoidType(), value.raw, pointer, I32(1), wanted.raw)
 
+    def store_together(self, wanted: Value, value: Value, address: Value) -> None:
+        """Store the wanted lanes side by side."""
+        name = f"llvm.masked.compressstore.v{value.kind.count}f32"
+        self._call(name, ir.VoidType(), value.raw, self.pointer(address, F32), wanted.raw)
+
     def prefetch(self, address: Value) -> None:
         """Start fetching a cache line for reading. A bad address is harmless."""
         read, into_level_2, data = I32(0), I32(2), I32(1)

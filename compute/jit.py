@@ -42,12 +42,17 @@ def compile_function(function: Callable[..., None], *argument_types: Any) -> Any
 
 
 @cache
-def _kernel_folder() -> Path | None:
-    # Numba notices a change to a kernel's own file only, so the name covers every file it may draw on.
+def kernel_version() -> str:
+    """Changes whenever the machine code may. Numba itself notices a change to a kernel's own file only."""
     digest = hashlib.sha256(f"{numba.__version__} {TARGET} {sorted(FEATURES)}".encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
-    folder = cache_folder() / "kernels" / digest.hexdigest()[:16]
+    return digest.hexdigest()[:16]
+
+
+@cache
+def _kernel_folder() -> Path | None:
+    folder = cache_folder() / "kernels" / kernel_version()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -46,6 +46,7 @@ def _unpack_groups(
     bases, fetched = base.convert("trunc", I8).spread(GROUP), Variable(ahead)
     with e.loop(groups) as group:
         e.prefetch(fetched.value)
+        e.prefetch(fetched.value + (pace >> 1))
         fetched.value += pace
         codes = _rotate(e, e.load(_CODES, source + group * GROUP_BYTES).pick([*range(8)] * 2), 4).view(_BYTES)
         low, high = e.load(_BYTES, source + group * GROUP_BYTES + 32), (codes & _CODE) + bases

@@ -52,10 +52,10 @@ def _multiply_panel(
         words = weights + (panel * blocks + number) * block_bytes
         ahead, scales = words + (_AHEAD if passes == 1 else max(block_bytes, _AHEAD)), words + words_bytes
         if encoding == PACKED12:
-            words, ahead = (
-                spare,
-                unpack_row(weights, all_blocks, inputs * PANEL, panel * blocks + number, spare, ahead, pace),
-            )
+            # One token's tile is over so soon that prefetches spread over it would be dropped.
+            ahead, unpacking = (words + _AHEAD, 48) if tokens == 1 else (ahead, pace)
+            ahead = unpack_row(weights, all_blocks, inputs * PANEL, panel * blocks + number, spare, ahead, unpacking)
+            words, pace = spare, 0 if tokens == 1 else pace
         elif expanded:
             words, ahead = spare, int4.expand(words, spare, steps, ahead, pace)
         x = integer_at(job.operand) + (number * all_tokens + token) * (x_bytes + OPERAND_TAIL)

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from compute.emit import F32, I32, Emitter, Value, Variable, emitted, emitted_float
+from compute.emit import F32, I32, I64, Emitter, Value, Variable, emitted, emitted_float
 from compute.floats import exp
 from compute.jit import helper
-from compute.memory import copy_bytes, float_at, integer_at, set_float, set_integer
+from compute.memory import copy_bytes, float_at, integer_at, set_float, set_integer, word_at
 from compute.program import Address, Kernel, Program, as_record, job_at
 from compute.rows import row_maximum
 from compute.target import LANES
@@ -24,6 +24,8 @@ from compute.team import Team, claim
 
 NOT_FINITE, NONE_ALLOWED = -1, -2  # in place of a token
 MAX_TOP = 64
+_SPARE_ROWS = 4  # for each candidate: its logit, weight, key and token
+_ONE = 0x3F800000  # as bits
 
 
 class Draw(NamedTuple):
@@ -49,7 +51,7 @@ class Draw(NamedTuple):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    spare: Address = None  # fp32 [threads, 3, vocabulary]; the drawer sets this and the result
+    spare: Address = None  # fp32 [threads, _SPARE_ROWS, vocabulary]; the drawer sets this and the result
     result: Address = None
 
 
@@ -119,23 +121,44 @@ def _mass(e: Emitter, keys: Value, weights: Value, count: Value, least: Value) -
 
 
 @emitted
-def _drop_below(e: Emitter, keys: Value, weights: Value, count: Value, least: Value) -> None:
+def _number_tokens(e: Emitter, tokens: Value, count: Value) -> None:
     for at, kind in e.sweep(count):
-        weight = e.load(kind, weights + at)
-        e.store((e.load(kind, keys + at) < least).choose(weight.like(0.0), weight), weights + at)
+        first = (at >> 2).convert("trunc", I32)
+        e.store(e.constant(ir.VectorType(I32, kind.count), list(range(kind.count))) + first, tokens + at)
+
+
+@emitted
+def _drop_below(e: Emitter, spare: Value, row_bytes: Value, keys: Value, count: Value, least: Value) -> Value:
+    """Close up the spare rows over the candidates whose key is under `least`. Returns how many are left."""
+    kept = Variable(count.like(0))
+    for at, kind in e.sweep(count):
+        key = e.load(kind, keys + at)
+        wanted = (key < least) ^ 1
+        with e.when(wanted.any()):
+            for row in (spare + row_bytes * number for number in range(_SPARE_ROWS)):
+                e.store_together(wanted, e.load(kind, row + at), row + kept.value * 4)
+            kept.value += (
+                wanted.convert("zext", ir.VectorType(I32, kind.count)).fold(Value.__add__).convert("zext", I64)
+            )
+    return kept.value
 
 
 @helper
-def _keep_mass(keys: int, weights: int, counted: int, count: int, wanted: float) -> None:
-    """Keep the fewest tokens, by falling key in [0, 1], whose `counted` weights reach `wanted`."""
-    low, high = 0, 0x3F800001  # positive floats are ordered as their bits are
+def _keep_mass(spare: int, row_bytes: int, keys: int, counted: int, count: int, wanted: float) -> int:
+    """Keep the fewest candidates, by falling key in [0, 1], whose `counted` weights reach `wanted`."""
+    # Positive floats are ordered as their bits are. A rough cut first leaves little for the bisection to read.
+    high, drop = _ONE + 1, 2 << 23
+    while high > drop and _mass(keys, counted, count, _from_bits(high - drop)) < wanted:
+        high, drop = high - drop, drop + (1 << 23)
+    low = max(high - drop, 0)
+    count = _drop_below(spare, row_bytes, keys, count, _from_bits(low))
     while high - low > 1:
         middle = (low + high) // 2
         if _mass(keys, counted, count, _from_bits(middle)) >= wanted:
             low = middle
         else:
             high = middle
-    _drop_below(keys, weights, count, _from_bits(low))
+    return int(_drop_below(spare, row_bytes, keys, count, _from_bits(low)))
 
 
 @emitted
@@ -155,10 +178,12 @@ def _typicality(
 
 
 @emitted
-def _handicap(e: Emitter, uniforms: Value, bounds: Value, weights: Value, count: Value, noise: Value) -> None:
+def _handicap(
+    e: Emitter, tokens: Value, uniforms: Value, bounds: Value, weights: Value, count: Value, noise: Value
+) -> None:
     """Give each token a uniform u in (0, 1), and weight / u, which bounds its speed weight / -log(1 - u)."""
     for at, kind in e.sweep(count):
-        bits = e.constant(ir.VectorType(I32, kind.count), list(range(kind.count))) + (at >> 2).convert("trunc", I32)
+        bits = e.load(ir.VectorType(I32, kind.count), tokens + at)
         for key in (noise, noise >> 32):  # each round is MurmurHash3's finaliser
             bits = bits ^ key.convert("trunc", I32)
             for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
@@ -170,16 +195,16 @@ def _handicap(e: Emitter, uniforms: Value, bounds: Value, weights: Value, count:
 
 
 @helper
-def _race(weights: int, uniforms: int, bounds: int, count: int, noise: int) -> int:
-    _handicap(uniforms, bounds, weights, count, noise)
+def _race(tokens: int, weights: int, uniforms: int, bounds: int, count: int, noise: int) -> int:
+    _handicap(tokens, uniforms, bounds, weights, count, noise)
     winner, best = 0, 0.0
-    token = _first_above(bounds, 0, count, best)
-    while token < count:
-        speed = float_at(weights + 4 * token) / -math.log1p(-float_at(uniforms + 4 * token))
+    place = _first_above(bounds, 0, count, best)
+    while place < count:
+        speed = float_at(weights + 4 * place) / -math.log1p(-float_at(uniforms + 4 * place))
         if speed > best:
-            winner, best = token, speed
-        token = _first_above(bounds, token + 1, count, best)
-    return winner
+            winner, best = place, speed
+        place = _first_above(bounds, place + 1, count, best)
+    return int(word_at(tokens + 4 * winner))
 
 
 @emitted
@@ -214,7 +239,7 @@ def _adjust(draw: Draw, biased: int, adjusted: int) -> None:
 @helper
 def _choose(draw: Draw, spare: int) -> int:
     count, row_bytes = draw.choosable, 4 * draw.vocabulary
-    logits, weights, keys = spare, spare + row_bytes, spare + 2 * row_bytes
+    logits, weights, keys, tokens = spare, spare + row_bytes, spare + 2 * row_bytes, spare + 3 * row_bytes
     _adjust(draw, weights, logits)
     maximum = row_maximum(logits, count)
     if maximum == -math.inf:
@@ -224,23 +249,24 @@ def _choose(draw: Draw, spare: int) -> int:
         return int(integer_at(keys))
 
     _exponentiate(weights, logits, count, maximum, draw.temperature)
+    _number_tokens(tokens, count)
     if 0 < draw.top_k < count:
-        _keep_mass(weights, weights, 0, count, draw.top_k)
+        count = _keep_mass(spare, row_bytes, weights, 0, count, draw.top_k)
     if draw.top_p < 1:
-        _keep_mass(weights, weights, weights, count, draw.top_p * _mass(weights, weights, count, 0.0))
+        count = _keep_mass(spare, row_bytes, weights, weights, count, draw.top_p * _mass(weights, weights, count, 0.0))
     if draw.min_p > 0:
-        _drop_below(weights, weights, count, draw.min_p)
+        count = _drop_below(spare, row_bytes, weights, count, draw.min_p)
     if draw.typical_p < 1:
         total = _mass(weights, weights, count, 0.0)
         _typicality(keys, logits, weights, count, maximum, draw.temperature, total)
-        _keep_mass(keys, weights, weights, count, max(draw.typical_p * total, 1e-30))
-    return _race(weights, logits, keys, count, draw.noise)
+        count = _keep_mass(spare, row_bytes, keys, weights, count, max(draw.typical_p * total, 1e-30))
+    return _race(tokens, weights, logits, keys, count, draw.noise)
 
 
 @Kernel
 def _draw(job: Draw, team: Team) -> None:
     for worker in claim(team, team.threads, 1):
-        spare = job.spare + worker * 3 * 4 * job.vocabulary
+        spare = job.spare + worker * _SPARE_ROWS * 4 * job.vocabulary
         for row in range(worker, team.tokens, team.threads):
             draw = job_at(job, row)
             maximum = row_maximum(draw.logits, draw.vocabulary)
@@ -263,7 +289,7 @@ class Drawer:
         """A RESULT for each draw, valid until the next call."""
         if not draws:
             return self._results[:0]
-        self._spare.resize_(torch.get_num_threads(), 3, draws[0].vocabulary)
+        self._spare.resize_(torch.get_num_threads(), _SPARE_ROWS, draws[0].vocabulary)
         jobs = self._call.record[: len(draws)]
         jobs[:] = [as_record(draw) for draw in draws]
         jobs["spare"] = self._spare.data_ptr()

@@ -78,6 +78,9 @@ class Settings(BaseSettings):
         None, description="Most memory for cached prompts; 0 for none. The default is an eighth of the budget"
     )
 
+    prefix_cache_disk: ByteSize = Field(
+        ByteSize(0), description="Disk space for keeping cached prompts across restarts"
+    )
     speculate: str = Field("auto", description="Source of drafts: auto, off, ngram, self, or a smaller model")
 
     host: str = Field("127.0.0.1", description="Address to listen on")

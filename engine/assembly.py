@@ -16,6 +16,7 @@ from engine.memory import MemoryKeeper
 from engine.parameters import SamplingFields, first_problem
 from engine.runners.probe import Findings, RunnerSizes, probe
 from engine.runners.runner import Runner
+from engine.saved_blocks import SavedBlocks
 from engine.scheduler import Scheduler
 from engine.speculation.sources import DraftModel, draft_model, free_drafters
 from engine.speculation.speculator import Speculator
@@ -39,6 +40,7 @@ class Assembly:
     memory: MemoryKeeper | None  # on the CPU tiers
     speculator: Speculator | None
     draft: DraftModel | None
+    saved: SavedBlocks | None
     block_bytes: int
     context: int
     eos: frozenset[int]
@@ -86,10 +88,13 @@ def assemble(settings: Settings) -> Assembly:
     scheduler = Scheduler(pool, BLOCK, max_batch=settings.max_batch, max_tokens=max_tokens, max_rows=max_rows)
     if memory:
         memory.manage(runner, pool, one_block, memory.step_bytes(max_tokens, max_rows))
+    saved = SavedBlocks(settings, model, runner.cache, pool) if runner.cache and settings.prefix_cache_disk else None
+    if saved:
+        scheduler.restore = saved.restore
     speculator = Speculator(drafters, scheduler) if drafters or draft else None
     return Assembly(
         model, findings, runner, replace(sizes, cache=runner.cache), scheduler, memory, speculator, draft,
-        one_block, context, _eos(model), _sampling_defaults(model),
+        saved, one_block, context, _eos(model), _sampling_defaults(model),
     )  # fmt: skip
 
 

@@ -133,6 +133,7 @@ class Engine:
         ready.set_result(None)
         try:
             self._serve()
+            self._stepper.save()
         except BaseException as error:
             log.error("The engine stopped: %s", error, exc_info=not isinstance(error, LoadError))
             self._stop(str(error) if isinstance(error, LoadError) else f"The engine stopped: {type(error).__name__}")

@@ -6,6 +6,7 @@ again later, so memory pressure delays requests but never fails them.
 
 import copy
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from engine.blocks import BlockPool
@@ -31,6 +32,7 @@ class Scheduler:
         self.pool, self._block_size = pool, block_size
         self.max_batch, self.max_tokens, self.max_rows = max_batch, max_tokens, max_rows  # in one step
         self.sequences: list[Sequence] = []  # oldest first
+        self.restore: Callable[[bytes], int | None] = lambda key: None  # a block from a slower cache, by its key
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -44,9 +46,13 @@ class Scheduler:
         self.sequences.insert(self.sequences.index(parent) + 1, twin)
         return twin
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence) -> list[bytes]:
+        """Returns the keys of the blocks that it leaves in the cache."""
+        self._publish(sequence, sequence.computed)
+        keys = sequence.keys
         self._unload(sequence)
         self.sequences.remove(sequence)
+        return keys
 
     def discard_computed(self) -> None:
         """After a failed step, whose blocks were published but may be half written."""
@@ -102,9 +108,10 @@ class Scheduler:
     def _take_cached_prefix(self, sequence: Sequence) -> None:
         while self.pool.cache_limit and sequence.computed + self._block_size <= sequence.scored:
             key = self._next_key(sequence)
-            if (block := self.pool.find(key)) is None:
+            if (block := self.pool.find(key)) is not None:
+                self.pool.share(block)
+            elif (block := self.restore(key)) is None:
                 break
-            self.pool.share(block)
             sequence.blocks.append(block)
             sequence.keys.append(key)
             sequence.computed += self._block_size

@@ -30,7 +30,9 @@ class Stepper:
         if generation in self.generations:
             del self.generations[generation]
             for sequence in generation.sequences:
-                self._scheduler.remove(sequence)
+                keys = self._scheduler.remove(sequence)
+                if self._parts.saved:
+                    self._parts.saved.note(keys)
 
     def fail(self, generations: list[Generation], error: Exception) -> None:
         for generation in generations:
@@ -68,10 +70,16 @@ class Stepper:
         self._check_files()
         cpu, memory = self._parts.model.cpu, self._parts.memory
         busy = bool(cpu and cpu.paged.repack_a_little()) or self._prepare_draft()
+        busy = busy or bool(self._parts.saved and self._parts.saved.save_one())
         if memory:
             memory.settle(0, 0, 0)
             busy = busy or memory.warm_a_block()
         return busy
+
+    def save(self) -> None:
+        """Before an orderly end."""
+        while self._parts.saved and self._parts.saved.save_one():
+            pass
 
     def close(self) -> None:
         for weights in (self._parts.model.cpu, self._parts.draft and self._parts.draft.weights):

@@ -31,6 +31,7 @@ class LoadedModel:
     plan: TierPlan
     passed_over: dict[str, str]  # why, for each earlier tier
     cpu: CpuModel | None
+    identity: list[str]  # changes whenever the weights may have
 
     @property
     def context(self) -> int:
@@ -77,7 +78,9 @@ def load(settings: Settings, limits: Limits) -> LoadedModel:
             for tier, reason in passed_over.items():
                 log.info("Passed over %s: %s", tier, reason)
             log.info("Tier %s: %s", plan.tier, plan.reason)
-            return LoadedModel(source, module, tokenizer, generation_config, shape, plan, passed_over, cpu)
+            return LoadedModel(
+                source, module, tokenizer, generation_config, shape, plan, passed_over, cpu, checkpoint.identity
+            )
         if gpus:
             gc.collect()
             torch.cuda.empty_cache()

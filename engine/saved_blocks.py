@@ -1,0 +1,42 @@
+"""Moves cached blocks between the KV cache and the disk."""
+
+from compute.jit import kernel_version
+from compute.kv_cache import KVCache
+from configs.settings import Settings
+from engine.blocks import BlockPool
+from loaders.block_store import BlockStore
+from loaders.tiers import LoadedModel
+
+
+class SavedBlocks:
+    def __init__(self, settings: Settings, model: LoadedModel, cache: KVCache, pool: BlockPool) -> None:
+        made_by = [kernel_version(), model.plan.tier, model.module.config.to_json_string(), *model.identity]
+        self._store = BlockStore(settings.offload_folder, settings.prefix_cache_disk, "\n".join(made_by))
+        self._blocks, self._pool = cache.blocks.numpy(), pool
+        self._unsaved: dict[bytes, None] = {}  # oldest first
+
+    def restore(self, key: bytes) -> int | None:
+        """A block that the caller now uses, or None."""
+        if key not in self._store or self._pool.available < 1:
+            return None
+        block = self._pool.take()
+        if not self._store.read(key, self._blocks[block].data):
+            self._pool.give_back(block)
+            return None
+        self._pool.publish(key, block)
+        return block
+
+    def note(self, keys: list[bytes]) -> None:
+        """These blocks are whole, and should be saved when there is time."""
+        self._unsaved |= dict.fromkeys(keys)
+        if len(self._unsaved) > 2 * self._pool.held:
+            self._unsaved = {key: None for key in self._unsaved if self._pool.find(key) is not None}
+
+    def save_one(self) -> bool:
+        """Returns whether there was one. Call it only between steps."""
+        if not self._unsaved:
+            return False
+        del self._unsaved[key := next(iter(self._unsaved))]
+        if (block := self._pool.find(key)) is not None:
+            self._store.write(key, self._blocks[block].data)
+        return True
