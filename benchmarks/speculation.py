@@ -3,6 +3,7 @@
 import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ _LLAMA_NGRAMS = ("--spec-type", "ngram-simple")
 _LLAMA_ON_SHORT_TEXT = ("--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "8")
 
 
-def chat_rate(server: Server, tasks: list[str], reply_tokens: int, clients: int = 1) -> float:
-    """Greedy tokens after each reply's first, over the time that they add to one-token replies."""
+def chat_rates(servers: list[Server], tasks: list[str], reply_tokens: int, clients: int = 1) -> list[float]:
+    """Greedy tokens after each reply's first, over the time that they add to one-token replies.
 
-    def timed(batch: list[str], limit: int) -> tuple[int, float]:
+    The servers take turns at each task, since a shared machine's memory bandwidth drifts.
+    """
+
+    def timed(server: Server, batch: list[str], limit: int) -> tuple[int, float]:
         texts = [f"<|im_start|>user\n{task}<|im_end|>\n<|im_start|>assistant\n" for task in batch]
         bodies = [{"prompt": server.tokenizer.encode(t).ids, "max_tokens": limit, "temperature": 0} for t in texts]
         start = time.perf_counter()
@@ -27,13 +31,14 @@ def chat_rate(server: Server, tasks: list[str], reply_tokens: int, clients: int 
             replies = list(pool.map(lambda body: server.ask("/v1/completions", body), bodies))
         return sum(reply["usage"]["completion_tokens"] for reply in replies), time.perf_counter() - start
 
-    tokens = seconds = 0.0
-    for first in range(0, len(tasks), clients):
-        batch = tasks[first : first + clients]
-        timed(batch, 1)  # so that a prompt cache treats the next two alike
-        (few, short), (many, long) = timed(batch, 1), timed(batch, reply_tokens)
-        tokens, seconds = tokens + many - few, seconds + long - short
-    return tokens / seconds
+    tokens, seconds = [0] * len(servers), [0.0] * len(servers)
+    for batch in (tasks[first : first + clients] for first in range(0, len(tasks), clients)):
+        for place, server in enumerate(servers):
+            timed(server, batch, 1)  # so that a prompt cache treats the next two alike
+            (few, short), (many, long) = timed(server, batch, 1), timed(server, batch, reply_tokens)
+            tokens[place] += many - few
+            seconds[place] += long - short
+    return [count / spent for count, spent in zip(tokens, seconds, strict=True)]
 
 
 def next_turn(server: Server) -> dict[str, float]:
@@ -65,17 +70,18 @@ def in_memory(arguments: argparse.Namespace) -> None:
         contenders += [
             systems.llama_server(f"llama.cpp, {n}", arguments.llama, gguf, 1, 1024, *o) for n, o in options.items()
         ]
-    rows, turns = {}, {}
-    for system in contenders:
-        with running(system, model) as server:
+    with ExitStack() as stack:
+        servers = [stack.enter_context(running(system, model)) for system in contenders]
+        for server in servers:
             server.wait_until_quiet()
-            rows[system.name] = {"Prose": chat_rate(server, PROSE, 80), "Editing": chat_rate(server, EDITING, 120)}
-            if system in contenders[:2]:
-                rows[system.name]["Prose, 16 clients"] = chat_rate(server, crowd, 64, 16)
-            if system is contenders[0]:
-                turns[system.name] = next_turn(server)
-    print_table(Path(model).name, rows, ratio=False)
-    print_table("Prefix cache", turns)
+        columns = {"Prose": chat_rates(servers, PROSE, 80), "Editing": chat_rates(servers, EDITING, 120)}
+        columns["Prose, 16 clients"] = chat_rates(servers[:2], crowd, 64, 16)
+        rows = {
+            system.name: {name: rates[place] for name, rates in columns.items() if place < len(rates)}
+            for place, system in enumerate(contenders)
+        }
+        print_table(Path(model).name, rows, ratio=False)
+        print_table("Prefix cache", {contenders[0].name: next_turn(servers[0])})
 
 
 def paged(arguments: argparse.Namespace) -> None:
@@ -83,7 +89,7 @@ def paged(arguments: argparse.Namespace) -> None:
         uncache(arguments)
         with running(system, arguments.model, arguments.limiter.format(mib=arguments.mib)) as server:
             server.wait_until_quiet()
-            return {"Prose": chat_rate(server, PROSE[:1], 20) if system.slow else chat_rate(server, PROSE, 80)}
+            return {"Prose": chat_rates([server], *(PROSE[:1], 20) if system.slow else (PROSE, 80))[0]}
 
     contenders = [
         systems.tierserve(arguments.model),

@@ -44,6 +44,10 @@ class Settings(BaseSettings):
         description="Branch, tag or commit",
     )
     subfolder: str = Field("", description="Folder within the model that holds the checkpoint")
+    base_model: str | None = Field(None, description="The base of an adapter, where it is not the one that it names")
+    adapters: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="LoRA adapters that requests may choose, as NAME=FOLDER_OR_HUB_ID, separated by commas"
+    )
     token: SecretStr | None = Field(
         None, validation_alias=_also("token", "hf_hub_token"), description="Hub token; the default is your login"
     )

@@ -23,6 +23,7 @@ from engine.speculation.speculator import Speculator
 from loaders.budget import Limits
 from loaders.errors import CapacityError, CheckpointError, in_units
 from loaders.plan import LEAST_STEP
+from loaders.pooling import Pooling, read_pooling
 from loaders.tiers import LoadedModel, load
 
 log = logging.getLogger("tierserve")
@@ -43,6 +44,7 @@ class Assembly:
     saved: SavedBlocks | None
     block_bytes: int
     context: int
+    pooling: Pooling
     eos: frozenset[int]
     sampling_defaults: dict[str, Any]
 
@@ -94,7 +96,7 @@ def assemble(settings: Settings) -> Assembly:
     speculator = Speculator(drafters, scheduler) if drafters or draft else None
     return Assembly(
         model, findings, runner, replace(sizes, cache=runner.cache), scheduler, memory, speculator, draft,
-        saved, one_block, context, _eos(model), _sampling_defaults(model),
+        saved, one_block, context, read_pooling(model.source), _eos(model), _sampling_defaults(model),
     )  # fmt: skip
 
 

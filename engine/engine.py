@@ -4,7 +4,7 @@ import logging
 import queue
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,10 @@ from compute.kv_cache import BLOCK
 from configs.settings import Settings
 from engine.assembly import Assembly, assemble
 from engine.beams import BeamSearch
+from engine.chat import Chat
+from engine.embedding import Embedding
 from engine.generation import Generation, TokenByToken
+from engine.grammar import Grammars
 from engine.prompts import Prompts
 from engine.request import GenerationError, OverloadedError, Reply, Request, RequestError, UnavailableError
 from engine.stepper import Stepper
@@ -62,6 +65,10 @@ class Engine:
         finally:
             cancel()
 
+    def check_token_ids(self, tokens: Collection[int], field: str) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.token_count:
+            raise RequestError(f"Token ids must be from 0 to {self.token_count - 1}", field)
+
     def room_after(self, prompt_tokens: int, beams: int = 1) -> int:
         """The longest reply that fits."""
         # Beams share their prompt's blocks only until one is preempted, and each may be copying a block.
@@ -96,21 +103,22 @@ class Engine:
     def _generation(self, request: Request, listener: Listener) -> Generation:
         request = self._checked(request)
         writer = ReplyWriter(request, self.vocabulary, self.parts.eos, listener)
+        if request.embed:
+            return Embedding(writer, self.parts.pooling, self.parts.runner)
         return BeamSearch(writer) if request.beams > 1 else TokenByToken(writer)
 
     def _checked(self, request: Request) -> Request:
-        length, width = len(request.prompt), self.token_count
-        if not length:
+        if not (length := len(request.prompt)):
             raise RequestError("The prompt is empty", "prompt")
-        named = {
-            "prompt": request.prompt,
-            "logit_bias": request.sampling.logit_bias,
-            "stop_tokens": request.stop_tokens,
-        }
-        for field, tokens in named.items():
-            if tokens and not 0 <= min(tokens) <= max(tokens) < width:
-                raise RequestError(f"Token ids must be from 0 to {width - 1}", field)
-
+        self.check_token_ids(request.prompt, "prompt")
+        self.check_token_ids(request.sampling.logit_bias, "logit_bias")
+        self.check_token_ids(request.stop_tokens, "stop_tokens")
+        if request.adapter is not None and request.adapter not in self.adapter_names:
+            raise RequestError(
+                f"There is no such adapter; there are: {', '.join(self.adapter_names) or 'none'}", "adapter"
+            )
+        if request.grammar and (request.beams > 1 or request.ignore_eos or request.min_tokens):
+            raise RequestError("It cannot be combined with beams, ignore_eos or min_tokens", "grammar")
         room = self.room_after(length, request.beams)
         wanted = max(room, 1) if request.max_tokens is None else request.max_tokens
         if wanted > room:
@@ -147,6 +155,9 @@ class Engine:
         self.parts: Assembly = assemble(self.settings)
         self.context, tokenizer = self.parts.context, self.parts.model.tokenizer
         self.vocabulary, self.prompts = Vocabulary(tokenizer), Prompts(tokenizer, self.context)
+        self.grammars = Grammars(tokenizer, self.parts.eos)
+        self.chat = Chat(tokenizer, self.prompts, self.grammars, self.vocabulary)
+        self.adapter_names = self.parts.model.adapters.names
         self.token_count = self.parts.model.token_count
         self._stepper = Stepper(self.parts)
 

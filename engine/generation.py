@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from compute.sampling import NOT_FINITE, Draw
+from engine.grammar import Follower
 from engine.request import GenerationError
 from engine.scheduler import Scheduler
 from engine.sequence import Sequence, Work
@@ -20,9 +21,9 @@ _COLDEST = 1e-6  # a lower temperature is greedy in effect, and would underflow
 class Generation(ABC):
     def __init__(self, writer: ReplyWriter) -> None:
         self.writer, self.request = writer, writer.request
-        self.sequences = [
-            Sequence(self.request.prompt, self.request.owner.encode(), score_all=self.request.score_prompt)
-        ]
+        scope = f"{self.request.owner} {self.request.adapter!r}".encode()
+        self.sequences = [Sequence(self.request.prompt, scope, score_all=self.request.score_prompt)]
+        self.sequences[0].adapter = self.request.adapter
 
     @abstractmethod
     def draw(self, sequence: Sequence, position: int, logits: int, width: int) -> Draw:
@@ -38,7 +39,7 @@ def check_drawn(token: int) -> None:
         raise GenerationError(
             "The model's logits are not finite: its weights are damaged, or overflow this tier's number type"
             if token == NOT_FINITE
-            else "No token is allowed"
+            else "No token can come next: the grammar is too costly here, or other settings forbid all that it allows"
         )
 
 
@@ -59,6 +60,7 @@ class TokenByToken(Generation):
             "presence_penalty": sampling.presence_penalty,
             "frequency_penalty": sampling.frequency_penalty,
         }
+        self._grammar = self.request.grammar and Follower(self.request.grammar, writer.end_tokens)
         too_early = dict.fromkeys(writer.end_tokens if self.request.min_tokens else (), -torch.inf)
         self._bias, self._early_bias = (
             _bias_fields(sampling.logit_bias),
@@ -76,6 +78,8 @@ class TokenByToken(Generation):
             **row,
             history=sequence.tokens.buffer_info()[0],
             length=position + 1,
+            allowed=self._grammar
+            and self._grammar.allowed_after(sequence.tokens[len(self.request.prompt) : position + 1].tolist()),
             noise=int.from_bytes(noise, signed=True),
             **self._settings,
             **self._early_bias if generated < self.request.min_tokens else self._bias,

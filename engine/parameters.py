@@ -1,5 +1,6 @@
 """The ranges of request parameters, which every interface validates alike."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -47,23 +48,51 @@ class SamplingFields(Body):
 
 
 class TextPart(Body):
-    type: Annotated[str, Field(pattern="^(text|input_text|output_text)$")]
+    type: Annotated[str, Field(pattern="^(text|input_text|output_text|reasoning_text)$")]
     text: str
 
 
-def _as_parts(content: Any) -> Any:
+def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+Text = Annotated[list[TextPart], BeforeValidator(as_parts, str | list[TextPart])]
+
+
+def joined(text: list[TextPart]) -> str:
+    return "\n".join(part.text for part in text)
+
+
+def _as_object(arguments: Any) -> Any:
+    """Templates want arguments decoded. Those that a model once got wrong stay as it wrote them."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: Annotated[Any, BeforeValidator(_as_object)] = {}
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: str = "function"
+    function: CalledFunction
 
 
 class Message(Body):
     model_config = ConfigDict(extra="allow")  # templates read fields of their own, such as `name`
 
     role: Annotated[str, Field(pattern=r"^\w{1,32}$")]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts, str | list[TextPart])] = []
+    content: Text = []
+    tool_calls: list[ToolCall] = []
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
-        return {**(self.model_extra or {}), "role": role, "content": "\n".join(part.text for part in self.content)}
+        calls = {"tool_calls": [call.model_dump() for call in self.tool_calls]} if self.tool_calls else {}
+        return {**(self.model_extra or {}), "role": role, "content": joined(self.content), **calls}
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]

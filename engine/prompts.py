@@ -44,6 +44,7 @@ class Prompts:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> list[int]:
         """Control tokens typed into a message stay ordinary text."""
         if not self.has_template:
@@ -51,13 +52,14 @@ class Prompts:
             raise RequestError(f"This model has no chat template: {remedy}", "messages")
         if reserved := self._options.intersection(variables or ()):  # such as a template of the client's own
             raise RequestError(f"{min(reserved)} is not a template variable", "chat_template_kwargs")
-        self._check(json.dumps([messages, variables], ensure_ascii=False, default=str), "messages")
+        self._check(json.dumps([messages, variables, tools], ensure_ascii=False, default=str), "messages")
         try:
             with self._lock:
                 tokens: list[int] = self._tokenizer.apply_chat_template(
                     list(messages),
                     add_generation_prompt=add_generation_prompt and not continue_final_message,
                     continue_final_message=continue_final_message,
+                    tools=list(tools) or None,
                     sanitize_control_tokens=True,
                     return_dict=False,
                     tokenizer_kwargs={"verbose": False},
@@ -66,6 +68,19 @@ class Prompts:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
         return tokens
+
+    def offsets(self, text: str, *, add_special_tokens: bool = True) -> list[tuple[int, int, int]]:
+        """Each token, with where in the text it starts and stops."""
+        self._check(text, "prompt")
+        with self._lock:
+            encoded = self._tokenizer(
+                text,
+                add_special_tokens=add_special_tokens,
+                truncation=False,
+                padding=False,
+                return_offsets_mapping=True,
+            )
+        return [(token, *span) for token, span in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)]
 
     def _check(self, text: str, field: str) -> None:
         if len(text) > self._character_limit:

@@ -1,6 +1,6 @@
 """What every interface gives the engine, and what it gets back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -46,6 +46,56 @@ class Sampling:
         return cls(**{name: value for name, value in stated if name in names and value is not None})
 
 
+@dataclass(frozen=True)
+class Constraint:
+    """A JSON schema, a regular expression, a list of choices or a Lark grammar; and the field that gave it."""
+
+    kind: Literal["json", "regex", "choice", "lark"]
+    value: Any
+    field: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """A chat as every protocol states it. Messages and tools are in the form that chat templates take."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None  # the one that must be called
+    parallel_calls: bool = True
+    constraint: Constraint | None = None  # on the answer
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a chat reply's answer or reasoning, or a whole call: its JSON arguments and its tool's name."""
+
+    kind: Literal["content", "reasoning", "call"]
+    text: str
+    name: str = ""
+
+
+class Reader:
+    """Splits a reply's text into parts as it comes. This one passes everything on as the answer."""
+
+    def read(self, text: str, *, last: bool) -> list[Part]:
+        return [Part("content", text)] if text else []
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A conversation made ready for a request."""
+
+    prompt: list[int]
+    new_reader: Callable[[], Reader] = Reader
+    grammar: Any = None
+    keep_special: bool = False  # the reader needs control tokens, and removes them itself
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: list[int]
@@ -60,6 +110,9 @@ class Request:
     keep_special: bool = False  # write special tokens into the text
     top_logprobs: int = 0  # alternatives to list beside each token
     score_prompt: bool = False
+    grammar: Any = None  # from `Grammars.compile`
+    adapter: str | None = None  # None for the model as it was named
+    embed: bool = False  # give the prompt's pooled hidden states instead of tokens
     stream: bool = False
     owner: str = ""  # requests share cached prompts and drafts only with the same owner
 
@@ -89,6 +142,7 @@ class Reply:
 
     tokens: list[Token] = field(default_factory=list)
     prompt: list[Token] = field(default_factory=list)  # in the first piece, where scores were asked for
+    embedding: list[float] = field(default_factory=list)
     finish: Finish | None = None
 
     @property

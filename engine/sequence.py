@@ -10,6 +10,7 @@ class Sequence:
     def __init__(self, tokens: Iterable[int], scope: bytes = b"", *, score_all: bool = False) -> None:
         self.tokens = array("q", tokens)
         self.scope = scope  # cached blocks are shared only within a scope
+        self.adapter: str | None = None
         self.computed = 0  # tokens whose keys and values are held
         self.scored = 0 if score_all else len(self.tokens) - 1  # the first position whose logits are still needed
         self.blocks = array("q")
@@ -29,6 +30,7 @@ class Work:
     start: int
     stop: int
     rows: int  # how many of the last positions need logits
+    first_row: int = 0  # among the step's
     drafts: int = 0  # how many of the last tokens are guesses
 
     @property

@@ -117,7 +117,7 @@ class Stepper:
         first = 0
         for work in step.works:
             generation, own = owners[work.sequence], slice(first, first + work.rows)
-            first += work.rows
+            work.first_row, first = first, first + work.rows
             try:
                 if generation in self.generations:
                     generation.record(work, logits[own], results[own], self._scheduler)

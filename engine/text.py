@@ -30,6 +30,12 @@ class Vocabulary:
         """A token's text as it reads in mid-sentence, leading space included."""
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
 
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """What each token adds to their text."""
+        text = Detokeniser(self, [], keep_special=True)
+        pieces = [text.add(token) for token in tokens]
+        return [*pieces[:-1], pieces[-1] + text.flush()] if pieces else []
+
     def piece_bytes(self, token: int) -> bytes:
         """Like `piece`, but right for a token that is part of a character too."""
         if "\ufffd" not in (piece := self.piece(token)):

@@ -24,13 +24,11 @@ class ReplyWriter:
         self._text = Detokeniser(vocabulary, request.prompt, keep_special=request.keep_special)
         self._stops = StopScanner(request.stop, keep=request.keep_stop)
         if request.score_prompt:
-            self._prompt_text = Detokeniser(vocabulary, [], keep_special=True)
+            self._prompt_texts = iter(vocabulary.pieces(request.prompt))
             self.add_prompt_token(request.prompt[0], None, ())
 
     def add_prompt_token(self, token: int, logprob: float | None, top: tuple[tuple[int, float], ...]) -> None:
-        last = len(self._pending.prompt) == len(self.request.prompt) - 1
-        text = self._prompt_text.add(token) + (self._prompt_text.flush() if last else "")
-        self._pending.prompt.append(Token(token, text, logprob, top))
+        self._pending.prompt.append(Token(token, next(self._prompt_texts), logprob, top))
 
     def add(self, token: int, logprob: float, top: tuple[tuple[int, float], ...] = ()) -> None:
         self.generated += 1
@@ -45,6 +43,10 @@ class ReplyWriter:
         elif last:
             self._pending.tokens[-1] = replace(self._pending.tokens[-1], text=text + self._stops.flush())
             self.finish("eos" if ends else "length")
+
+    def set_embedding(self, numbers: list[float]) -> None:
+        self._pending.embedding = numbers
+        self.finish("length")
 
     def finish(self, reason: Literal["eos", "stop", "length"]) -> None:
         sampling = self.request.sampling

@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 
 from configs.settings import Tier
+from loaders.adapters import Adapters
 from loaders.checkpoint import Checkpoint
 from loaders.lazy import LazyTensor
 from loaders.model import build_model, explained
@@ -18,14 +19,19 @@ from loaders.weights import Weights
 
 
 class CpuModel:
-    def __init__(self, source: Source, config: Any, checkpoint: Checkpoint, tier: Tier, room: int) -> None:
-        self.weights, self._checkpoint = Weights(), checkpoint
+    def __init__(
+        self, source: Source, config: Any, checkpoint: Checkpoint, tier: Tier, room: int, adapters: Adapters
+    ) -> None:
+        self.weights, self._files = Weights(), checkpoint.files + adapters.files
         tensors = {name: LazyTensor.of(self.weights, entry) for name, entry in checkpoint.entries.items()}
         self.module = build_model(source, config, tensors, dtype=torch.float32, experts_implementation="eager")
+        adapters.replace_saved(self.module, partial(LazyTensor.of, self.weights))
         with explained("model", source), self.weights.rehearsal():  # finds the matrices, and their order
             self.module(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
 
-        self._repacker = partial(Repacker, checkpoint, config.get_text_config().vocab_size, source.settings)
+        vocabulary = adapters.vocabulary or config.get_text_config().vocab_size
+        identity = checkpoint.identity + adapters.saved_identity
+        self._repacker = partial(Repacker, self._files, identity, vocabulary, source.settings)
         repacker = self._repacker(self.weights, tier)
         fits_as_stored = sum(run.size for stored in self.weights.matrices for run in stored.runs) <= room
         self.paged = PagedWeights(self.weights, repacker, in_background=repacker.lossless and fits_as_stored)
@@ -44,12 +50,12 @@ class CpuModel:
         return PagedWeights(copy, repacker, in_background=True) if repacker.size <= room else None
 
     def check_files(self) -> None:
-        for file in (*self._checkpoint.files, *self.paged.files):
+        for file in (*self._files, *self.paged.files):
             file.check_unchanged()
 
     def close(self) -> None:
         self.paged.close()
-        for file in self._checkpoint.files:
+        for file in self._files:
             file.admit_writers()
 
     def _announce_routed_experts(self) -> None:

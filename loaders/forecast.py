@@ -23,7 +23,7 @@ _SAMPLE_BYTES = 256 << 20  # well past the processor's caches
 
 
 def forecast(settings: Settings) -> dict[str, Any]:
-    source, limits = Source(settings), Limits(settings.memory)
+    source, limits = Source(settings).base(), Limits(settings.memory)
     torch.set_num_threads(settings.threads or limits.threads())
     shape, names = Shape.of(load_config(source)), source.shard_names()
     remote = [

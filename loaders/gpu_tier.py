@@ -20,11 +20,11 @@ def load_on_gpu(
     bf16 = any(entry.dtype == torch.bfloat16 for entry in checkpoint.entries.values()) and all(g.has_bf16 for g in gpus)
     free = sum(gpu.free_bytes for gpu in gpus)
     memory: dict[int | str, int] = {index: plan.room_bytes * gpu.free_bytes // free for index, gpu in enumerate(gpus)}
+    memory["cpu"] = ram_bytes
     options: dict[str, Any] = {"dtype": torch.bfloat16 if bf16 else torch.float16, "device_map": "auto"}
     if plan.tier == "gpu-int8":
         options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
     else:
-        memory["cpu"] = ram_bytes
         options["offload_folder"] = source.settings.offload_folder / "offload"
     tensors = {name: entry.tensor() for name, entry in checkpoint.entries.items()}
     try:

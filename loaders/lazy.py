@@ -30,6 +30,7 @@ class LazyTensor(torch.Tensor):
 
     weights: Weights
     layers: tuple[tuple[Entry, ...], ...]
+    stacked: bool
     flipped: bool
     stack: LazyTensor | None = None  # the stack of experts that this was picked from
     _real: torch.Tensor | None = None
@@ -41,6 +42,7 @@ class LazyTensor(torch.Tensor):
         shape = (len(layers),) * stacked + StoredMatrix(layers[0], flipped).shape
         tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32)
         tensor.weights, tensor.layers, tensor.flipped = weights, tuple(layers), flipped
+        tensor.stacked = stacked
         return tensor
 
     def __init__(self, *_: Any) -> None:
@@ -60,7 +62,7 @@ class LazyTensor(torch.Tensor):
 
     def matrix(self, index: int = 0, *, transposed: bool = False) -> StoredMatrix:
         """This as `linear` would use it; or if `transposed`, as the right side of `matmul`."""
-        return StoredMatrix(self.layers[index], self.flipped != transposed, self.stack is not None or self.ndim == 3)
+        return StoredMatrix(self.layers[index], self.flipped != transposed, self.stack is not None or self.stacked)
 
     def times(self, x: torch.Tensor, *, transposed: bool) -> torch.Tensor:
         if self.stack is not None and self.weights.rehearsing:  # which experts a rehearsal picks is chance
@@ -72,20 +74,23 @@ class LazyTensor(torch.Tensor):
         if self._real is not None:
             return self._real
         layers = [torch.cat([run.read().float() for run in layer]) for layer in self.layers]
-        real = torch.stack(layers) if self.ndim == 3 else layers[0]
+        real = torch.stack(layers) if self.stacked else layers[0]
         real = real.mT.contiguous() if self.flipped else real
         self._real = real if real.nbytes <= _KEPT_BYTES else None
         return real
 
     def derive(self, layers: Sequence[tuple[Entry, ...]], stacked: bool, flipped: bool) -> LazyTensor:
         tensor = LazyTensor(self.weights, layers, stacked, flipped)
-        tensor.stack = self if self.ndim == 3 and not stacked else self.stack
+        tensor.stack = self if self.stacked and not stacked else self.stack
         return tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return _apply(_FUNCTIONS, func, args, kwargs or {}, lambda: func(*args, **kwargs or {}))
+        def as_operators() -> Any:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+
+        return _apply(_FUNCTIONS, func, args, kwargs or {}, as_operators)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -110,7 +115,7 @@ def _apply(
 
 
 def _is_matrix(tensor: Any) -> bool:
-    return isinstance(tensor, LazyTensor) and tensor.ndim == 2
+    return isinstance(tensor, LazyTensor) and not tensor.stacked
 
 
 def _linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor | None:
@@ -143,12 +148,12 @@ def _embedding(table: LazyTensor, indices: torch.Tensor, *_: Any) -> torch.Tenso
 
 
 def _same(tensor: LazyTensor) -> LazyTensor:
-    return tensor.derive(tensor.layers, tensor.ndim == 3, tensor.flipped)
+    return tensor.derive(tensor.layers, tensor.stacked, tensor.flipped)
 
 
 def _transpose(tensor: LazyTensor, first: int = -1, second: int = -2) -> LazyTensor | None:
     last_two = {first % tensor.ndim, second % tensor.ndim} == {tensor.ndim - 1, tensor.ndim - 2}
-    return tensor.derive(tensor.layers, tensor.ndim == 3, not tensor.flipped) if last_two else None
+    return tensor.derive(tensor.layers, tensor.stacked, not tensor.flipped) if last_two else None
 
 
 def _permute(tensor: LazyTensor, order: Sequence[int]) -> LazyTensor | None:
@@ -168,7 +173,7 @@ def _slice(tensor: LazyTensor, dim: int = 0, start: int | None = None, stop: int
     if not _is_stored_rows(tensor, dim) or step != 1 or not rows:
         return None
     layers = [StoredMatrix(layer, False).stored_rows(rows.start, rows.stop) for layer in tensor.layers]
-    return tensor.derive(layers, tensor.ndim == 3, tensor.flipped)
+    return tensor.derive(layers, tensor.stacked, tensor.flipped)
 
 
 def _split(tensor: LazyTensor, sizes: int | Sequence[int], dim: int = 0) -> list[Any] | None:
@@ -194,7 +199,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> LazyTensor | None:
     if not _alike(tensors) or not _is_stored_rows(tensors[0], dim):
         return None
     layers = [sum(runs, ()) for runs in zip(*(tensor.layers for tensor in tensors), strict=True)]
-    return LazyTensor(tensors[0].weights, layers, tensors[0].ndim == 3, tensors[0].flipped)
+    return LazyTensor(tensors[0].weights, layers, tensors[0].stacked, tensors[0].flipped)
 
 
 def _equal(first: Any, second: Any) -> bool | None:

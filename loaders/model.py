@@ -37,7 +37,8 @@ def load_config(source: Source) -> Any:
     stated = source.read_json("config.json")
     if quantized := stated.get("quantization_config"):
         method = quantized.get("quant_method", "bitsandbytes") if isinstance(quantized, dict) else quantized
-        raise CheckpointError(f"{source.name} is already quantised ({method}): serve the 16-bit original with --tier")
+        remedy = "serve the 16-bit original, with --tier cpu-int8 or cpu-int4 for a small one"
+        raise CheckpointError(f"{source.name} is already quantised ({method}): {remedy}")
     with explained("config", source):
         return transformers.AutoConfig.from_pretrained(source.folder, **_options(source))
 

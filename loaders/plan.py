@@ -55,10 +55,11 @@ class Shape:
     @classmethod
     def of(cls, config: Any) -> "Shape":
         text = config.get_text_config()
+        layers = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
 
         def first(*names: str, default: int) -> int:
-            values = (getattr(text, name, None) for name in names)
-            return next((value for value in values if isinstance(value, int) and value > 0), default)
+            values = (max(filter(None, (_size(layer, name) for layer in layers)), default=0) for name in names)
+            return next(filter(None, values), default)
 
         hidden, heads = first("hidden_size", default=4096), first("num_attention_heads", default=1)
         width = first("num_key_value_heads", default=heads) * first("head_dim", default=hidden // heads)
@@ -68,9 +69,14 @@ class Shape:
             vocabulary=text.vocab_size,
             kv_numbers=2 * width * first("num_hidden_layers", default=1),
             activation_bytes=4 * (4 * inner + 8 * hidden),
-            routed_share=first("num_experts_per_tok", default=experts) / experts,
+            routed_share=first("num_experts_per_tok", "num_experts_per_token", default=experts) / experts,
             tied=bool(getattr(config, "tie_word_embeddings", False)),
         )
+
+
+def _size(config: Any, name: str) -> int:
+    value = getattr(config, name, None)
+    return max(value, 0) if isinstance(value, int) else 0
 
 
 @dataclass

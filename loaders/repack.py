@@ -11,7 +11,8 @@ from compute.matrix import Format, Matrix
 from compute.panel_shape import EXACTLY, HAS_BF16, PANEL, WITH_BF16, WITH_INT8
 from compute.target import LANES
 from configs.settings import Settings, Tier
-from loaders.checkpoint import Checkpoint, Header
+from loaders.checkpoint import Header
+from loaders.files import WeightFile
 from loaders.progress import track
 from loaders.stored import Chunk, StoredMatrix, cut_rows
 from loaders.weight_cache import Pieces, Repacked, WeightCache, hold_in_memory
@@ -52,9 +53,15 @@ def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bo
 
 class Repacker:
     def __init__(
-        self, checkpoint: Checkpoint, vocabulary: int, settings: Settings, weights: Weights, tier: Tier
+        self,
+        files: list[WeightFile],
+        identity: list[str],
+        vocabulary: int,
+        settings: Settings,
+        weights: Weights,
+        tier: Tier,
     ) -> None:
-        self._weights, self._checkpoint, self._folder = weights, checkpoint, settings.offload_folder
+        self._weights, self._files, self._folder = weights, files, settings.offload_folder
         chosen = {s: choose_recipe(tier, s.runs[0], vocabulary, transposed=s.transposed) for s in weights.matrices}
         self._recipes = {stored: recipe for stored, recipe in chosen.items() if recipe}
         self._pieces = [(stored, rows) for stored in self._recipes for rows in _cuts(stored)]
@@ -62,7 +69,7 @@ class Repacker:
         self.name = "lossless 12-bit" if self.lossless else tier.removeprefix("cpu-")
         self.size = int(sum(s.shape[0] * s.shape[1] * recipe.bits / 8 for s, recipe in self._recipes.items()))
         names = [f"{_name(stored, rows)} {self._recipes[stored].name}" for stored, rows in self._pieces]
-        identity = [f"{_LAYOUT_VERSION} {LANES}", *checkpoint.identity, *names]
+        identity = [f"{_LAYOUT_VERSION} {LANES}", *identity, *names]
         self._cache = WeightCache(self._folder, settings.offload_size, identity)
 
     def from_cache(self) -> Repacked | None:
@@ -91,7 +98,7 @@ class Repacker:
             if rows.start == 0:
                 recipe = _INT8 if self._recipes[stored] is _INT4 and _has_spike(stored) else self._recipes[stored]
             yield _name(stored, rows), *recipe.encode(stored.read(rows))
-        for file in self._checkpoint.files:  # or a mix of old and new weights would be kept under the old name
+        for file in self._files:  # or a mix of old and new weights would be kept under the old name
             file.check_unchanged()
 
 

@@ -15,7 +15,15 @@ from loaders.errors import CheckpointError, first_line
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _SMALL_FILES = (
     *_TOKENIZER_FILES,
-    *("config.json", "generation_config.json", "adapter_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *(
+        "config.json",
+        "generation_config.json",
+        "adapter_config.json",
+        "special_tokens_map.json",
+        "modules.json",
+        "*_Pooling/config.json",
+        "added_tokens.json",
+    ),
     *("chat_template.*", "additional_chat_templates/*", "model.safetensors.index.json", "pytorch_model.bin.index.json"),
 )
 
@@ -32,12 +40,29 @@ class Source:
             self._root = self._download_small_files()
             self.commit = self._root.name
         self.folder = self._root / settings.subfolder
-        if not (self.folder / "config.json").is_file():
-            adapter = (self.folder / "adapter_config.json").is_file()
-            remedy = (
-                "merge the adapter into its base model" if adapter else "name the folder that has it, or --subfolder"
-            )
-            raise CheckpointError(f"{PurePosixPath(self.name, settings.subfolder)} has no config.json: {remedy}")
+        self.is_adapter = (self.folder / "adapter_config.json").is_file()
+        if not (self.is_adapter or (self.folder / "config.json").is_file()):
+            place = PurePosixPath(self.name, settings.subfolder)
+            raise CheckpointError(f"{place} has no config.json: name the folder that has it, or pass --subfolder")
+
+    def another(self, name: str, revision: str | None = None) -> "Source":
+        return Source(self.settings.model_copy(update={"model": name, "revision": revision, "subfolder": ""}))
+
+    def base(self) -> "Source":
+        """The model that holds the weights: this one, unless it is an adapter."""
+        if not self.is_adapter or any(self.folder.glob("model*.safetensors*")):
+            return self
+        config = self.read_json("adapter_config.json")
+        if not isinstance(name := self.settings.base_model or config.get("base_model_name_or_path"), str) or not name:
+            raise CheckpointError(f"{self.name} is an adapter that names no base model: pass --base-model")
+        try:
+            return self.another(name, None if self.settings.base_model else config.get("revision"))
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.name} is an adapter, and needs --base-model: {error}") from error
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(any(folder.glob(pattern)) for folder in (self.folder, self._root) for pattern in _TOKENIZER_FILES)
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -47,15 +72,15 @@ class Source:
                 return folder
         raise CheckpointError(f"{self.name} has no tokenizer: save the base model's there with save_pretrained")
 
-    def read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str, kind: type = dict) -> Any:
         """A small file's settings, or none if it is absent."""
         path = self.folder / name
         try:
-            content = json.loads(path.read_bytes()) if path.exists() else {}
+            content = json.loads(path.read_bytes()) if path.exists() else kind()
         except (OSError, ValueError, RecursionError) as error:
             raise CheckpointError(f"Cannot read {path}: {first_line(error)}") from error
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{path} does not hold a JSON object")
+        if not isinstance(content, kind):
+            raise CheckpointError(f"{path} does not hold a JSON {'object' if kind is dict else 'list'}")
         return content
 
     def shard_names(self) -> list[str]:

@@ -2,12 +2,13 @@
 
 import gc
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from configs.settings import Settings
+from loaders.adapters import Adapters
 from loaders.budget import Limits
 from loaders.checkpoint import Checkpoint
 from loaders.cpu_tier import CpuModel
@@ -31,6 +32,7 @@ class LoadedModel:
     plan: TierPlan
     passed_over: dict[str, str]  # why, for each earlier tier
     cpu: CpuModel | None
+    adapters: Adapters
     identity: list[str]  # changes whenever the weights may have
 
     @property
@@ -54,13 +56,16 @@ class LoadedModel:
 
 
 def load(settings: Settings, limits: Limits) -> LoadedModel:
-    source = Source(settings)
-    config = load_config(source)
+    named = Source(settings)
+    source = named.base()
+    config, adapters = load_config(source), Adapters(named)
     checkpoint = Checkpoint([source.fetch(name) for name in source.shard_names()])
     shape, budget = Shape.of(config), limits.budget()
+    shape = replace(shape, vocabulary=adapters.vocabulary or shape.vocabulary)
     gpus = find_gpus(settings.gpu_memory) if any(tier.startswith("gpu") for tier in settings.tier) else []
     plans = plan_tiers(settings, list(checkpoint.entries.values()), shape, budget, gpus)
-    tokenizer, generation_config = load_tokenizer(source, config), source.read_json("generation_config.json")
+    tokenizer = load_tokenizer(named if named.has_tokenizer else source, config)
+    generation_config = source.read_json("generation_config.json") | named.read_json("generation_config.json")
 
     passed_over: dict[str, str] = {}
     for plan in plans:
@@ -69,9 +74,11 @@ def load(settings: Settings, limits: Limits) -> LoadedModel:
                 raise CapacityError(plan.reason)
             if plan.tier.startswith("gpu"):
                 cpu, module = None, load_on_gpu(source, config, checkpoint, plan, gpus, budget.usable - budget.private)
+                adapters.replace_saved(module, lambda entry: entry.read())
             else:
-                cpu = CpuModel(source, config, checkpoint, plan.tier, plan.room_bytes)
+                cpu = CpuModel(source, config, checkpoint, plan.tier, plan.room_bytes, adapters)
                 module = cpu.module
+            adapters.attach(module)
         except CapacityError as error:
             passed_over[plan.tier] = str(error)
         else:
@@ -79,7 +86,16 @@ def load(settings: Settings, limits: Limits) -> LoadedModel:
                 log.info("Passed over %s: %s", tier, reason)
             log.info("Tier %s: %s", plan.tier, plan.reason)
             return LoadedModel(
-                source, module, tokenizer, generation_config, shape, plan, passed_over, cpu, checkpoint.identity
+                named,
+                module,
+                tokenizer,
+                generation_config,
+                shape,
+                plan,
+                passed_over,
+                cpu,
+                adapters,
+                checkpoint.identity + adapters.identity,
             )
         if gpus:
             gc.collect()

@@ -1,6 +1,6 @@
 """The matrices that a model multiplies by, in the order of their first use."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -14,6 +14,7 @@ class Weights:
         self.matrices: dict[StoredMatrix, Matrix] = {}
         self.edition = 0  # rises when matrices are replaced, which outdates programs built on them
         self.rehearsing = False
+        self.share: Callable[[StoredMatrix, torch.Tensor], torch.Tensor] | None = None  # batches products, where set
 
     def enlist(self, stored: StoredMatrix) -> Matrix:
         if (matrix := self.matrices.get(stored)) is None:
@@ -22,6 +23,9 @@ class Weights:
 
     def multiply(self, stored: StoredMatrix, x: torch.Tensor) -> torch.Tensor:
         matrix = self.enlist(stored)
+        # Inside an operator's dispatch torch holds per-thread state that another sequence must not see.
+        if self.share and torch._C._is_torch_function_enabled():
+            return self.share(stored, x)
         return _stand_in(stored, x) if self.rehearsing else matrix(x)
 
     @contextmanager

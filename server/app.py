@@ -7,7 +7,17 @@ from fastapi import FastAPI
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from server import handler_routes, openai_chat, openai_completions, status, tgi
+from server import (
+    anthropic,
+    handler_routes,
+    openai_chat,
+    openai_completions,
+    openai_embeddings,
+    openai_responses,
+    status,
+    tgi,
+    tokenizing,
+)
 from server.errors import EXPECTED, error_response
 from server.guards import Guards
 from server.service import Service
@@ -25,8 +35,18 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="tierserve", version=status.VERSION, lifespan=lifespan, redoc_url=None)
     app.state.service = service
     root = tgi.root_router if service.settings.pure_tgi else handler_routes.router
-    for router in (root, tgi.router, openai_chat.router, openai_completions.router, status.router):
-        app.include_router(router)
+    app.include_router(root)
+    for protocol in (
+        tgi,
+        openai_chat,
+        openai_completions,
+        openai_responses,
+        openai_embeddings,
+        anthropic,
+        tokenizing,
+        status,
+    ):
+        app.include_router(protocol.router)
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, explain)
     app.add_middleware(Guards, settings=service.settings)

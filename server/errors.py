@@ -25,9 +25,14 @@ EXPECTED = (
 )
 
 # What each protocol calls the engine's fields.
-_TGI_FIELDS = {"prompt": "inputs", "max_tokens": "max_new_tokens"}
-_CHAT_FIELDS = {"prompt": "messages", "stop_tokens": "stop_token_ids"}
-_COMPLETION_FIELDS = {"stop_tokens": "stop_token_ids"}
+_TGI_FIELDS = {"prompt": "inputs", "max_tokens": "max_new_tokens", "adapter": "adapter_id"}
+_V1_FIELDS = {
+    "/v1/completions": {"stop_tokens": "stop_token_ids"},
+    "/v1/chat/completions": {"prompt": "messages", "stop_tokens": "stop_token_ids"},
+    "/v1/responses": {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"},
+    "/v1/embeddings": {"prompt": "input"},
+    "/v1/messages": {"prompt": "messages"},
+}
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,11 @@ class Problem:
 
 def error_body(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
     if path.startswith("/v1/"):
-        problem = _problem(error, _COMPLETION_FIELDS if path == "/v1/completions" else _CHAT_FIELDS)
+        problem = _problem(error, _V1_FIELDS.get(path, {}))
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(problem.status, "invalid_request_error")
+        if path.startswith("/v1/messages"):
+            detail = {"type": "api_error" if problem.status >= 500 else kind, "message": problem.message}
+            return problem.status, {"type": "error", "error": detail}
         kind = "server_error" if problem.status >= 500 else kind
         return problem.status, {
             "error": {"message": problem.message, "type": kind, "param": problem.field, "code": problem.code}

@@ -14,13 +14,13 @@ from engine.parameters import Count
 from engine.request import RequestError
 from server.service import Run, engine_of
 from server.streams import event_stream
-from server.tgi_shapes import ReportFields, TokenEvents, details
+from server.tgi_shapes import TgiFields, TokenEvents, details
 from server.wire import json_response
 
 router = APIRouter(tags=["Handler"])
 
 
-class HandlerParameters(ReportFields, handler.Parameters):
+class HandlerParameters(TgiFields, handler.Parameters):
     """With what TGI's clients send as well."""
 
     max_input_tokens: Count | None = Field(default=None, validation_alias=AliasChoices("max_input_tokens", "truncate"))
@@ -41,7 +41,8 @@ async def predict(http: HttpRequest, body: HandlerBody) -> Response:
     if parameters.num_beams > 1 and (parameters.top_n_tokens or parameters.decoder_input_details):
         raise RequestError("Beam search gives no top_n_tokens or decoder_input_details", "num_beams")
     jobs = await run_in_threadpool(handler.prepare, engine, body)
-    run = Run(http, [replace(job.request, **parameters.request_fields()) for job in jobs], stream=body.stream)
+    fields = await run_in_threadpool(parameters.request_fields, engine)
+    run = Run(http, [replace(job.request, **fields) for job in jobs], stream=body.stream)
 
     texts = body.inputs if isinstance(body.inputs, list) and handler.is_batch(body) else [body.inputs or body.prompt]
     prefixes = [text if parameters.return_full_text and isinstance(text, str) else "" for text in texts]

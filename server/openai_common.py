@@ -3,13 +3,16 @@
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field, StrictInt
 
 from engine.parameters import MAX_CHOICES, Body, Count, RepetitionPenalty, SamplingFields, Stops
-from engine.request import Finish, Request, RequestError, Sampling
+from engine.request import Finish, Request, RequestError, Sampling, Turn
+from server.formats import FormatFields
 from server.streams import DONE
+from server.turns import adapter_named
 
 if TYPE_CHECKING:
     from engine.engine import Engine
@@ -18,23 +21,43 @@ FINISH_REASONS = {"length": "length", "eos": "stop", "stop": "stop"}
 
 # Other servers' fields that would change the result, with the value that does not.
 _NOT_HONOURED: dict[str, Any] = {
-    **dict.fromkeys(("suffix", "audio", "functions", "chat_template", "grammar", "bad_words", "allowed_token_ids")),
+    **dict.fromkeys(("suffix", "audio", "functions", "chat_template", "grammar", "guided_grammar", "bad_words")),
     **dict.fromkeys(("use_beam_search", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a")),
     **dict.fromkeys(("prompt_logprobs", "no_repeat_ngram_size", "logits_processors", "web_search_options", "lora")),
-    **dict.fromkeys(
-        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "json_schema")
-    ),
-    **{"length_penalty": 1, "num_beams": 1, "tfs_z": 1, "modalities": ["text"], "response_format": {"type": "text"}},
-    **dict.fromkeys(("tools", "echo")),
-    "best_of": 1,
+    **dict.fromkeys(("allowed_token_ids", "tools", "echo")),
+    **{"length_penalty": 1, "num_beams": 1, "tfs_z": 1, "best_of": 1, "modalities": ["text"]},
 }
+
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Prompts = (
+    str | Annotated[list[str], Field(fail_fast=True)] | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
+)
+
+
+def as_batch(prompts: Prompts) -> list[Any]:
+    return list(prompts) if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int) else [prompts]
+
+
+def each_prompt(
+    engine: "Engine", prompts: Prompts, per_prompt: int = 1, *, add_special_tokens: bool = True
+) -> list[list[int]]:
+    if len(batch := as_batch(prompts)) * per_prompt > engine.settings.max_queue:
+        raise RequestError(f"At most {engine.settings.max_queue} sequences fit in one request", "prompt")
+    encode = partial(engine.prompts.from_text, add_special_tokens=add_special_tokens)
+    return [encode(prompt) if isinstance(prompt, str) else prompt for prompt in batch]
+
+
+def sampling_of(engine: "Engine", body: SamplingFields) -> Sampling:
+    defaults = engine.parts.sampling_defaults
+    greedy = {"temperature": 0} if defaults["do_sample"] is False else {}
+    return Sampling.merge(dict(body), greedy, defaults, {"temperature": 1})
 
 
 class StreamOptions(Body):
     include_usage: bool = False
 
 
-class OpenAiBody(SamplingFields):
+class OpenAiBody(SamplingFields, FormatFields):
     model_config = ConfigDict(extra="allow")
 
     model: str = ""
@@ -54,21 +77,21 @@ class OpenAiBody(SamplingFields):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Count | None = None
 
-    def request(self, engine: "Engine", prompt: list[int], **fields: Any) -> Request:
+    def request(self, engine: "Engine", turn: Turn, **fields: Any) -> Request:
         for name, value in (self.model_extra or {}).items():
             if name in _NOT_HONOURED and value and value != _NOT_HONOURED[name]:
                 raise RequestError("This server cannot honour it", name)
-        defaults = engine.parts.sampling_defaults
-        greedy = {"temperature": 0} if defaults["do_sample"] is False else {}
         return Request(
-            prompt=prompt[-(self.truncate_prompt_tokens or 0) :],
-            sampling=Sampling.merge(dict(self), greedy, defaults, {"temperature": 1}),
+            prompt=turn.prompt[-(self.truncate_prompt_tokens or 0) :],
+            grammar=turn.grammar,
+            adapter=adapter_named(engine, self.model),
+            sampling=sampling_of(engine, self),
             stop=tuple(self.stop),
             keep_stop=self.include_stop_str_in_output,
             stop_tokens=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             min_tokens=self.min_tokens,
-            keep_special=not self.skip_special_tokens,
+            keep_special=turn.keep_special or not self.skip_special_tokens,
             **fields,
         )
 
@@ -77,7 +100,7 @@ class Envelope:
     """The fields around a reply's choices, and its usage. `per_prompt` requests in a row share a prompt."""
 
     def __init__(self, engine: "Engine", body: OpenAiBody, id_prefix: str, kind: str, per_prompt: int) -> None:
-        name = engine.parts.model.source.name
+        name = adapter_named(engine, body.model) or engine.parts.model.source.name
         self._head = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,

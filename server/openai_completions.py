@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter
-from pydantic import AliasChoices, Field, StrictInt
+from pydantic import AliasChoices, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from engine.parameters import MAX_CHOICES
-from engine.request import Reply, Request, RequestError, Token
+from engine.request import Reply, Request, RequestError, Token, Turn
 from server.choices import best_first, repeated
-from server.openai_common import FINISH_REASONS, Envelope, OpenAiBody
+from server.openai_common import FINISH_REASONS, Envelope, OpenAiBody, Prompts, as_batch, each_prompt
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.wire import finite, json_response
@@ -22,17 +22,11 @@ if TYPE_CHECKING:
     from engine.engine import Engine
 
 router = APIRouter(tags=["OpenAI"])
-_TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 _MAX_TOKENS = 16
 
 
 class CompletionBody(OpenAiBody):
-    prompt: (
-        str
-        | Annotated[list[str], Field(fail_fast=True)]
-        | _TokenIds
-        | Annotated[list[_TokenIds], Field(fail_fast=True)]
-    )
+    prompt: Prompts
     max_tokens: Annotated[int, Field(ge=0)] | None = Field(
         None, validation_alias=AliasChoices("max_tokens", "n_predict")
     )
@@ -41,27 +35,22 @@ class CompletionBody(OpenAiBody):
     best_of: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     add_special_tokens: bool = True
 
-    @property
-    def prompts(self) -> list[Any]:
-        batched = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if batched else [self.prompt]
-
 
 def _requests(engine: "Engine", body: CompletionBody, per_prompt: int) -> list[Request]:
     if per_prompt < body.n or (per_prompt > body.n and body.stream):
         raise RequestError("It must be at least n, and equal to n when streaming", "best_of")
-    if len(body.prompts) * per_prompt > engine.settings.max_queue:
-        raise RequestError(f"At most {engine.settings.max_queue} sequences fit in one request", "prompt")
-    requests = []
-    for prompt in body.prompts:
-        tokens = (
-            engine.prompts.from_text(prompt, add_special_tokens=body.add_special_tokens)
-            if isinstance(prompt, str)
-            else prompt
-        )
+    requests, constraint = [], body.constraint()
+    grammar = constraint and engine.grammars.compile(constraint)
+    for tokens in each_prompt(engine, body.prompt, per_prompt, add_special_tokens=body.add_special_tokens):
         limit = max(1, min(_MAX_TOKENS, engine.room_after(len(tokens)))) if body.max_tokens is None else body.max_tokens
         scored = body.echo and body.logprobs is not None
-        request = body.request(engine, tokens, max_tokens=limit, top_logprobs=body.logprobs or 0, score_prompt=scored)
+        request = body.request(
+            engine,
+            Turn(tokens, grammar=grammar),
+            max_tokens=limit,
+            top_logprobs=body.logprobs or 0,
+            score_prompt=scored,
+        )
         requests += repeated(request, per_prompt)
     return requests
 
@@ -76,7 +65,7 @@ class _Choices:
     def __call__(self, index: int, piece: Reply) -> dict[str, Any]:
         echo = ""
         if self._body.echo and index not in self._lengths:
-            prompt = self._body.prompts[index // self._body.n]
+            prompt = as_batch(self._body.prompt)[index // self._body.n]
             echo = prompt if isinstance(prompt, str) else self._vocabulary.decode(prompt)
         logprobs = (
             None

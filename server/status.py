@@ -10,6 +10,7 @@ from starlette.responses import Response
 from engine.parameters import MAX_CHOICES, MAX_STOPS
 from engine.request import UnavailableError
 from server.service import engine_of
+from server.turns import adapter_named
 
 VERSION = "0.1.0"
 _STARTED = int(time.time())
@@ -57,12 +58,17 @@ async def info(http: HttpRequest) -> dict[str, Any]:
 
 @router.get("/v1/models")
 async def models(http: HttpRequest) -> dict[str, Any]:
-    return {"object": "list", "data": [await model(http, "")]}
+    return {"object": "list", "data": [await model(http, name) for name in ("", *engine_of(http).adapter_names)]}
 
 
 @router.get("/v1/models/{name:path}")
 async def model(http: HttpRequest, name: str) -> dict[str, Any]:
-    """There is one model, and any name stands for it."""
+    """Any name that is not an adapter's stands for the model itself."""
     engine = engine_of(http)
-    identity = {"id": engine.parts.model.source.name, "object": "model", "created": _STARTED, "owned_by": "tierserve"}
+    identity = {
+        "id": adapter_named(engine, name) or engine.parts.model.source.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "tierserve",
+    }
     return identity | {"max_model_len": engine.context}

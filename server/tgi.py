@@ -14,7 +14,7 @@ from engine.request import Request, RequestError, Sampling
 from server.choices import best_first, repeated
 from server.service import Run, engine_of
 from server.streams import event_stream
-from server.tgi_shapes import ReportFields, TokenEvents, details
+from server.tgi_shapes import TgiFields, TokenEvents, details
 from server.wire import json_response
 
 if TYPE_CHECKING:
@@ -23,14 +23,12 @@ if TYPE_CHECKING:
 router, root_router = APIRouter(tags=["TGI"]), APIRouter(tags=["TGI"])
 
 
-class GenerateParameters(ReportFields, SamplingFields):
+class GenerateParameters(TgiFields, SamplingFields):
     max_new_tokens: Count | None = None
     do_sample: bool | None = None
     stop: Stops = []
     truncate: Count | None = None
     best_of: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    grammar: None = None
-    adapter_id: None = None
 
 
 class GenerateBody(Body):
@@ -72,7 +70,7 @@ def _request(engine: "Engine", body: GenerateBody) -> Request:
         sampling=sampling,
         stop=tuple(parameters.stop),
         keep_stop=True,
-        **parameters.request_fields(),
+        **parameters.request_fields(engine),
     )
 
 

@@ -8,23 +8,33 @@ from pydantic import Field
 from engine.parameters import Body
 from engine.request import Reply, Token
 from handler import FINISH_REASONS
+from server.formats import Format
 from server.wire import finite
 
 if TYPE_CHECKING:
+    from engine.engine import Engine
     from engine.text import Vocabulary
 
 
-class ReportFields(Body):
-    """Parameters that change what is reported, not what is generated."""
+class TgiFields(Body):
+    """TGI's parameters that the handler's route takes too."""
 
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: Annotated[int, Field(ge=0, le=20)] = 0
     return_full_text: bool | None = None
+    grammar: Format = Format()
+    adapter_id: str | None = None
     watermark: Literal[False] = False
 
-    def request_fields(self) -> dict[str, Any]:
-        return {"top_logprobs": self.top_n_tokens, "score_prompt": self.decoder_input_details}
+    def request_fields(self, engine: "Engine") -> dict[str, Any]:
+        constraint = self.grammar.constraint("grammar")
+        return {
+            "grammar": constraint and engine.grammars.compile(constraint),
+            "adapter": self.adapter_id,
+            "top_logprobs": self.top_n_tokens,
+            "score_prompt": self.decoder_input_details,
+        }
 
 
 def _token(vocabulary: "Vocabulary", token_id: int, logprob: float | None, text: str | None = None) -> dict[str, Any]:
@@ -46,7 +56,7 @@ def _summary(reply: Reply) -> dict[str, Any]:
     }
 
 
-def details(vocabulary: "Vocabulary", reply: Reply, fields: ReportFields) -> dict[str, Any]:
+def details(vocabulary: "Vocabulary", reply: Reply, fields: TgiFields) -> dict[str, Any]:
     """The "details" entry of a whole reply, if it was asked for."""
     if not (fields.details or fields.decoder_input_details):
         return {}
@@ -63,7 +73,7 @@ def details(vocabulary: "Vocabulary", reply: Reply, fields: ReportFields) -> dic
 class TokenEvents:
     """An event for each token. Their texts join to exactly the generated text."""
 
-    def __init__(self, vocabulary: "Vocabulary", fields: ReportFields, prefix: str) -> None:
+    def __init__(self, vocabulary: "Vocabulary", fields: TgiFields, prefix: str) -> None:
         self._vocabulary, self._fields, self._texts = vocabulary, fields, [prefix]
 
     def __call__(self, _index: int, piece: Reply) -> Iterator[dict[str, Any]]:

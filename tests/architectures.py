@@ -16,6 +16,7 @@ LENGTHS, REPLY = (41, 3, 18), 6  # past the window, and cut into steps of 16
 
 
 def page_everything(parts):
+    parts.model.cpu.pager.least_bytes = 0  # or a model smaller than the ring would stay resident
     parts.memory.settle = lambda *_: parts.model.cpu.pager.fit(0)
 
 
@@ -42,4 +43,5 @@ def check_against_transformers(folder, **flags):
         assert reply == expected[len(prompt) - 1 : -1, : parts.model.token_count].argmax(1).tolist()
     page_everything(parts)
     assert all(paged.equal(logits) for paged, logits in zip(logits_of(parts, prompts), resident, strict=True))
+    assert parts.model.cpu.pager.figures()["bytes_read"]
     return parts

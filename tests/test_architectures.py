@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from benchmarks.logits import logits_of
 from tests.architectures import check_against_transformers
 from tests.tiny import save_tiny, tiny_config
 
@@ -29,6 +30,9 @@ CASES = [
     ("gpt_neox", {}, "packed"),
     ("llama4_text", {}, "general"),
     ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, "general"),
+    ("granitemoehybrid", {}, "general"),
+    ("gemma3n_text", {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}, "packed"),
+    ("gemma3", {}, "fused"),
     ("mamba", {}, "general"),
     ("bloom", {}, "general"),
 ]
@@ -45,3 +49,12 @@ def test_any_float_checkpoint_in_shards_that_split_layers(tmp_path, dtype):
     save_tiny(tmp_path, tiny_config("llama"), dtype, max_shard_size="50KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 4
     check_against_transformers(tmp_path)
+
+
+def test_concurrent_requests_to_a_state_space_model_share_each_read(tmp_path):
+    parts = check_against_transformers(save_tiny(tmp_path, tiny_config("mamba")))
+    reads = []
+    for prompts in ([[5]], [[5]], [[5], [6], [7], [8]]):
+        logits_of(parts, prompts)
+        reads.append(parts.model.cpu.pager.figures()["bytes_read"])
+    assert reads[2] - reads[1] == reads[1] - reads[0] > 0

@@ -28,6 +28,7 @@ _ACTIVATIONS: list[tuple[Callable[[torch.Tensor], torch.Tensor], tuple[float, fl
 class Projection:
     """Matrices whose outputs go side by side."""
 
+    modules: list[torch.nn.Module]
     matrices: list[StoredMatrix]
     bias: torch.Tensor | None
 
@@ -154,7 +155,9 @@ def _projection(module: Any, *namings: list[str]) -> Projection:
             biases = [
                 torch.zeros(m.shape[0]) if p.bias is None else p.bias for p, m in zip(parts, matrices, strict=True)
             ]
-            return Projection(matrices, torch.cat(biases) if any(part.bias is not None for part in parts) else None)
+            return Projection(
+                parts, matrices, torch.cat(biases) if any(part.bias is not None for part in parts) else None
+            )
     raise UnsupportedError(f"{type(module).__name__} has no {namings[0][0]}")
 
 

@@ -14,6 +14,7 @@ from compute.program import Pointer, Program, Stage
 from engine.runners.anatomy import Anatomy, Layer, Mlp, Normaliser, Projection
 from engine.runners.runner import PackedStep, Runner
 from engine.sequence import Work
+from loaders.adapters import Adapters
 from loaders.weights import Weights
 
 _ANGLE_PAGE = 256  # positions computed at once, always the same ones, so that their bits never vary
@@ -62,10 +63,18 @@ class FusedRunner(Runner):
     cache: KVCache
 
     def __init__(
-        self, anatomy: Anatomy, weights: Weights, cache: KVCache, max_tokens: int, max_rows: int, positions: range
+        self,
+        anatomy: Anatomy,
+        weights: Weights,
+        cache: KVCache,
+        max_tokens: int,
+        max_rows: int,
+        positions: range,
+        adapters: Adapters | None = None,
     ) -> None:
         """`positions` is the context. Only a probe has it start past 0."""
         self._anatomy, self._weights, self.cache, self._shift = anatomy, weights, cache, positions.start
+        self._adapters = adapters
         layers, self._width = anatomy.layers, anatomy.head.inputs
         mlps = [layer.mlp for layer in layers if isinstance(layer.mlp, Mlp)]
         self.invariant = len(mlps) == len(layers)
@@ -91,7 +100,7 @@ class FusedRunner(Runner):
     def run(self, works: Sequence[Work]) -> torch.Tensor:
         if self._edition != self._weights.edition:
             self._build()
-        anatomy, step = self._anatomy, PackedStep(works, self.cache, self._shift)
+        anatomy, step = self._anatomy, PackedStep(works, self.cache, self._shift, self._adapters)
         tokens, rows = len(step.tokens), len(step.rows)
         for angles in self._angles.values():
             angles.reach(max(work.stop for work in works))
@@ -105,6 +114,7 @@ class FusedRunner(Runner):
                 values[:rows] = values[step.rows]
         if rows:
             self._tail.run(rows)
+        self.hidden = (self._branch if anatomy.final_norm else self._stream).view(rows, self._width)
         return self._logits.view(rows, anatomy.head.outputs)
 
     def release_workspace(self) -> None:
@@ -171,7 +181,16 @@ class FusedRunner(Runner):
         if self._weights.rehearsing:
             return [partial(self._rehearse, projection, x, y)]
         matrices = [self._weights.matrices[stored] for stored in projection.matrices]
-        return list(project(matrices, x, self._operand, y, projection.bias))
+        stages: list[Stage] = list(project(matrices, x, self._operand, y, projection.bias))
+        if self._adapters and any(map(self._adapters.changes, projection.modules)):
+            stages.append(partial(self._adapt, self._adapters, projection, x, y))
+        return stages
+
+    @staticmethod
+    def _adapt(adapters: Adapters, projection: Projection, x: _Buffer, y: _Buffer, tokens: int) -> None:
+        outputs = y.view(tokens, projection.outputs).split([matrix.shape[0] for matrix in projection.matrices], 1)
+        for module, output in zip(projection.modules, outputs, strict=True):
+            adapters.add(module, x.view(tokens, projection.inputs), output)
 
     def _rehearse(self, projection: Projection, x: _Buffer, y: _Buffer, tokens: int) -> None:
         products = [self._weights.multiply(stored, x.view(tokens, projection.inputs)) for stored in projection.matrices]

@@ -12,9 +12,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from compute.attention import MAX_HEAD_SIZE, AttentionOptions, attention
 from compute.kv_cache import Heads, KVCache
 from compute.program import Pointer, Program
-from engine.runners.general import last_logits
+from engine.runners.caller import Caller
 from engine.runners.runner import PackedStep, Runner
 from engine.sequence import Work
+from loaders.adapters import Adapters
 
 NAME = "tierserve"
 # From the module, [1, heads, tokens, size] queries, keys and values, and what else the model passed on.
@@ -75,7 +76,7 @@ def trace_attention(model: Any) -> list[tuple[Any, AttentionOptions]]:
         return torch.zeros(1, query.shape[2], heads.queries, heads.value_size)
 
     with _attending(note):
-        last_logits(model, 1, input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
+        Caller(model)(1, input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
     if not calls:
         raise UnsupportedError("it does not use transformers' attention interface")
     return calls
@@ -85,13 +86,20 @@ class PackedRunner(Runner):
     name = "packed"
     cache: KVCache
 
-    def __init__(self, model: Any, layers: Sequence[AttentionOptions], cache: KVCache, shift: int = 0) -> None:
-        self._model, self.cache, self._shift = model, cache, shift
+    def __init__(
+        self,
+        model: Any,
+        layers: Sequence[AttentionOptions],
+        cache: KVCache,
+        shift: int = 0,
+        adapters: Adapters | None = None,
+    ) -> None:
+        self._model, self.cache, self._shift, self._adapters = Caller(model), cache, shift, adapters
         self._qkv, self._out = Pointer(), Pointer()
         self._programs = [Program(attention(self._qkv, self._out, cache, *layer)) for layer in enumerate(layers)]
 
     def run(self, works: Sequence[Work]) -> torch.Tensor:
-        step, programs = PackedStep(works, self.cache, self._shift), iter(self._programs)
+        step, programs = PackedStep(works, self.cache, self._shift, self._adapters), iter(self._programs)
 
         def attend(_module: Any, query: Any, key: Any, value: Any, *_: Any) -> torch.Tensor:
             out = torch.empty(1, len(step.tokens), query.shape[1], value.shape[3])
@@ -102,9 +110,8 @@ class PackedRunner(Runner):
 
         inputs = {"input_ids": torch.tensor([step.tokens]), "position_ids": torch.tensor([step.positions])}
         with _attending(attend):
-            return last_logits(self._model, torch.tensor(step.rows or [0]), use_cache=False, **inputs)[0][
-                : len(step.rows)
-            ]
+            logits, self.hidden, _ = self._model(torch.tensor(step.rows or [0]), use_cache=False, **inputs)
+        return logits[: len(step.rows)]
 
     def release_workspace(self) -> None:
         self._qkv.aim(None)

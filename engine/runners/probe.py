@@ -47,14 +47,22 @@ class Findings:
     def runner(self, model: LoadedModel, sizes: RunnerSizes, new_cache_type: int | None = None) -> Runner:
         """With no type for a new cache, it uses the one in `sizes`."""
         if self.attention is None or not model.cpu:
-            return GeneralRunner(model.module, self.continuation)
+            return GeneralRunner(
+                model.module, self.continuation, model.cpu.weights if model.cpu else None, model.adapters
+            )
         heads = [layer.heads for layer in self.attention]
         cache = sizes.cache if new_cache_type is None else KVCache(heads, new_cache_type, sizes.blocks)
         assert cache
         if not self.anatomy:
-            return PackedRunner(model.module, self.attention, cache)
+            return PackedRunner(model.module, self.attention, cache, 0, model.adapters)
         return FusedRunner(
-            self.anatomy, model.cpu.weights, cache, sizes.max_tokens, sizes.max_rows, range(sizes.context)
+            self.anatomy,
+            model.cpu.weights,
+            cache,
+            sizes.max_tokens,
+            sizes.max_rows,
+            range(sizes.context),
+            model.adapters,
         )
 
 

@@ -7,11 +7,13 @@ import torch
 
 from compute.kv_cache import KVCache
 from engine.sequence import Work
+from loaders.adapters import Adapters
 
 
 class Runner(ABC):
     name: str
     cache: KVCache | None = None  # None where each sequence keeps the model's own state
+    hidden: torch.Tensor  # the decoder's output for the last run's rows
     invariant = False  # whether a token's logits have the same bits in any batch
 
     @abstractmethod
@@ -25,7 +27,7 @@ class Runner(ABC):
 class PackedStep:
     """All the works' tokens in one row."""
 
-    def __init__(self, works: Sequence[Work], cache: KVCache, shift: int) -> None:
+    def __init__(self, works: Sequence[Work], cache: KVCache, shift: int, adapters: Adapters | None) -> None:
         """`shift` moves positions but not cache slots, so that a probe can try far ones cheaply."""
         self.tokens: list[int] = []
         self.positions: list[int] = []
@@ -34,4 +36,6 @@ class PackedStep:
             self.tokens += work.sequence.tokens[work.start : work.stop]
             self.positions += range(work.start + shift, work.stop + shift)
             self.rows += range(len(self.tokens) - work.rows, len(self.tokens))
+        if adapters:
+            adapters.select([(work.sequence.adapter, work.count, work.rows) for work in works])
         cache.begin_step((work.start, work.count, work.sequence.blocks) for work in works)

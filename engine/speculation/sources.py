@@ -65,7 +65,7 @@ def draft_model(
     if settings.speculate in ("auto", "self"):
         return _copy_of(model, findings, only_if_paged=settings.speculate == "auto")
 
-    own = {"model": settings.speculate, "tier": ["cpu-int8"], "revision": None, "subfolder": ""}
+    own = {"model": settings.speculate, "tier": ["cpu-int8"], "revision": None, "subfolder": "", "adapters": []}
     small = load(settings.model_copy(update=own), limits)
     assert small.cpu
     if small.tokenizer.get_vocab() != model.tokenizer.get_vocab():
