@@ -74,12 +74,12 @@ def prepare(engine: "Engine", payload: Payload) -> list[Job]:
 def _job(engine: "Engine", whole_prompt: list[int], parameters: Parameters) -> Job:
     prompt, beams = whole_prompt[-(parameters.max_input_tokens or 0) :], parameters.num_beams
     stated = parameters.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
-    values = DEFAULTS | stated
+    values = engine.parts.sampling_defaults | DEFAULTS | stated
     do_sample = values["temperature"] > 0 and (beams == 1 if parameters.do_sample is None else parameters.do_sample)
     if beams > 1 and (do_sample or values.get("presence_penalty") or values.get("frequency_penalty")):
         raise RequestError("Beam search takes no do_sample, presence_penalty or frequency_penalty", "num_beams")
     max_tokens = parameters.max_new_tokens or max(1, min(_MAX_NEW_TOKENS, engine.room_after(len(prompt), beams)))
-    sampling = Sampling.merge({} if do_sample else {"temperature": 0}, values, engine.parts.sampling_defaults)
+    sampling = Sampling.merge({} if do_sample else {"temperature": 0}, values)
     request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, beams=beams, stop=tuple(parameters.stop))
     used = {"max_new_tokens": max_tokens, **values, "num_beams": beams, "do_sample": do_sample, "stop": parameters.stop}
     return Job(request, used | {"max_input_tokens": parameters.max_input_tokens}, len(whole_prompt) - len(prompt))

@@ -89,7 +89,7 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", description="Address to listen on")
     port: int = Field(8080, ge=0, le=65535, description="Port to listen on")
-    api_key: Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)] = Field(
+    api_key: Annotated[list[Annotated[SecretStr, Field(min_length=1)]], NoDecode, BeforeValidator(_split)] = Field(
         [], description="Key that clients must send, or several separated by commas"
     )
     max_body: ByteSize = Field(ByteSize(4 << 20), description="Largest request body")

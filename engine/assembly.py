@@ -62,6 +62,8 @@ def assemble(settings: Settings) -> Assembly:
     float_type = FP32 if model.plan.tier == "cpu-fp32" else FP16
     heads = [layer.heads for layer in findings.attention or ()]
     one_block = block_bytes(heads, float_type) if heads else BLOCK * model.shape.kv_numbers * (4 if model.cpu else 2)
+    if findings.continuation != "many tokens":  # such a model takes a whole prompt in one call
+        one_block += BLOCK * model.shape.activation_bytes
     one_block += draft.kv_block_bytes if draft else 0
     max_tokens, max_rows = _RESIDENT_STEP, max(_ROWS, settings.max_batch)
     if model.cpu:

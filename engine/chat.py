@@ -2,7 +2,8 @@
 
 import json
 import re
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from engine.grammar import Grammars, json_rule
@@ -27,12 +28,24 @@ class Chat:
         self._prompts, self._grammars, self._vocabulary = prompts, grammars, vocabulary
         template = tokenizer.chat_template or ""
         self._source = "\n".join(template.values()) if isinstance(template, dict) else template
-        self._native_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self._source))
         self._shipped = getattr(tokenizer, "response_template", None)
         spellings = tokenizer.convert_ids_to_tokens(sorted(vocabulary.special))
         self._control_tokens = re.compile("|".join(map(re.escape, spellings)))
 
+    @cached_property
+    def _native_tools(self) -> bool:
+        """Whether the template shows tools to the model. Some only mention the word."""
+        function = {"name": "probe_tool", "description": "x", "parameters": {"type": "object", "properties": {}}}
+        try:
+            tokens = self._prompts.from_messages(
+                [{"role": "user", "content": "x"}], tools=[{"type": "function", "function": function}]
+            )
+        except RequestError:
+            return False
+        return "probe_tool" in self._vocabulary.decode(tokens)
+
     def prompt(self, chat: Conversation) -> list[int]:
+        chat = replace(chat, tools=[]) if chat.tool_choice == "none" else chat
         return self._prompts.from_messages(
             chat.messages if self._native_tools else _with_tools_as_text(chat.messages, chat.tools),
             tools=chat.tools if self._native_tools else (),
@@ -65,9 +78,8 @@ class Chat:
         if template is None:
             return Turn(prompt)
         most_calls = 0 if not functions else 1 << 30 if chat.parallel_calls else 1
-        reader = partial(
-            TemplateReader, template, tail if shipped else opened, chat.tools, self._control_tokens, most_calls
-        )
+        hidden = re.compile("(?!)") if chat.keep_special else self._control_tokens
+        reader = partial(TemplateReader, template, tail if shipped else opened, chat.tools, hidden, most_calls)
         return Turn(prompt, reader, keep_special=True)
 
 

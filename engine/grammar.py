@@ -13,7 +13,7 @@ from engine.request import Constraint, RequestError
 
 _MAX_GRAMMAR = 256 << 10  # characters
 _MAX_DEPTH = 128  # llguidance refuses anything deeper
-_SCHEMAS, _SCHEMAS_BY_NAME = ("items", "prefixItems", "anyOf", "oneOf"), ("properties", "$defs", "definitions")
+_ITEMS, _SCHEMAS_BY_NAME = ("items", "prefixItems"), ("properties", "$defs", "definitions")
 # Free white space would let a weak model go on for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -31,7 +31,9 @@ def _closed(schema: Any, depth: int) -> Any:
         return [_closed(part, depth + 1) for part in schema] if depth < _MAX_DEPTH else schema
     if not isinstance(schema, dict) or depth >= _MAX_DEPTH:
         return schema
-    closed = schema | {key: _closed(schema[key], depth + 1) for key in _SCHEMAS if key in schema}
+    # Where an object has properties of its own, its alternatives only refine it.
+    inner = _ITEMS if schema.keys() & {"properties", "required", "$ref"} else (*_ITEMS, "anyOf", "oneOf")
+    closed = schema | {key: _closed(schema[key], depth + 1) for key in inner if key in schema}
     for key in _SCHEMAS_BY_NAME:
         if isinstance(schema.get(key), dict):
             closed[key] = {name: _closed(part, depth + 1) for name, part in schema[key].items()}

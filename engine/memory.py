@@ -99,7 +99,11 @@ class MemoryKeeper:
         return size if ready else 0
 
     def _measure(self) -> None:
-        self.budget, self._measured_at = self._limits.budget(), time.monotonic()
+        self._measured_at = time.monotonic()
+        try:
+            self.budget = self._limits.budget()
+        except OSError:  # connections have taken every file descriptor; the last figures stand
+            return
         # What we have claimed may not all be written yet, so the runtime never counts as less than it first was.
         claimed = self._pool.held * self._block_bytes + self._workspace_bytes + self._model.pager.buffer_bytes
         self.room = self.budget.usable - max(self._runtime_bytes, self.budget.private - claimed) - _SLACK

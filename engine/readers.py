@@ -63,9 +63,13 @@ class TemplateReader(Reader):
         self, template: Any, prefix: str, tools: Any, control_tokens: re.Pattern[str], most_calls: int
     ) -> None:
         self._parser: Any = ResponseParser(template, prefix=prefix, tools=tools)
-        self._control_tokens, self._calls_left = control_tokens, most_calls
+        self._control_tokens, self._most_calls, self._calls = control_tokens, most_calls, 0
+        # A cut-off JSON call fails to parse. One in tags would pass, without its last arguments.
+        calls = template["fields"].get("tool_calls", {})
+        self._closing = calls.get("close_pattern") or re.escape(str(calls.get("close", "")))
+        self._closing = self._closing if calls.get("content") == "xml-inline" else ""
         self._unparsed = ""  # text that has given no part yet
-        self._kind: str | None = None
+        self._kind = "content"
         self._spaces = ""  # withheld, since those around a tag belong to neither side
 
     def read(self, text: str, *, last: bool) -> list[Part]:
@@ -82,15 +86,19 @@ class TemplateReader(Reader):
                 parts += self._translate(self._parser.finalize()[1])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             self._parser = None
-            return parts + self.read(self._unparsed + "".join(pieces), last=last)
-        return parts
+            return parts + self.read(
+                self._spaces * (self._kind == "content") + self._unparsed + "".join(pieces), last=last
+            )
+        return parts + (super().read(self._spaces, last=True) if last and self._kind == "content" else [])
 
     def _translate(self, events: list[dict[str, Any]]) -> Iterator[Part]:
         for event in events:
             field, chunk = event["field"], event.get("text", "")
             if field == "tool_calls" and event["type"] == "region_close":
-                calls = _calls(event["value"])[: self._calls_left]
-                self._calls_left, self._kind, self._unparsed = self._calls_left - len(calls), "call", ""
+                if not (self._most_calls and re.search(self._closing, self._unparsed)):
+                    raise ValueError("the call is unwanted or unfinished")
+                calls = _calls(event["value"])[: self._most_calls - self._calls]
+                self._calls, self._kind, self._unparsed = self._calls + len(calls), "call", ""
                 yield from calls
             elif chunk and field in ("content", "reasoning_content", "reasoning", "thinking"):
                 self._unparsed = self._unparsed.partition(chunk)[2]

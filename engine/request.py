@@ -67,6 +67,7 @@ class Conversation:
     constraint: Constraint | None = None  # on the answer
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    keep_special: bool = False
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
 
 

@@ -96,12 +96,12 @@ class Stepper:
 
     def _run(self, step: Step, owners: dict[Sequence, Generation]) -> None:
         runner, speculator = self._parts.runner, self._parts.speculator
+        if runner.cache:  # first, since a source may be among the blocks whose memory is about to be given back
+            for source, target in step.copies:
+                runner.cache.copy(source, target)
         self._prepare_draft()  # or a server that is never idle would never get one
         if self._parts.memory:
             self._parts.memory.settle(len(step.works), step.tokens, step.rows)
-        if runner.cache:
-            for source, target in step.copies:
-                runner.cache.copy(source, target)
         if speculator:
             speculator.extend(step, owners)
         logits = runner.run(step.works).numpy()

@@ -1,7 +1,7 @@
 """From tokens to text, a token at a time, and stop strings on that text."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,11 +30,11 @@ class Vocabulary:
         """A token's text as it reads in mid-sentence, leading space included."""
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
 
-    def pieces(self, tokens: Sequence[int]) -> list[str]:
+    def pieces(self, tokens: Sequence[int]) -> Iterator[str]:
         """What each token adds to their text."""
         text = Detokeniser(self, [], keep_special=True)
-        pieces = [text.add(token) for token in tokens]
-        return [*pieces[:-1], pieces[-1] + text.flush()] if pieces else []
+        for count, token in enumerate(tokens, 1):
+            yield text.add(token) + (text.flush() if count == len(tokens) else "")
 
     def piece_bytes(self, token: int) -> bytes:
         """Like `piece`, but right for a token that is part of a character too."""
@@ -55,6 +55,8 @@ class Detokeniser:
         self._window: list[int] = []
         for token in prompt[-_CONTEXT:]:  # text starts afresh after a control token
             self._window = [] if token in vocabulary.special else [*self._window, token]
+        while self._decode(self._window).startswith("\ufffd"):  # half a character would spoil the bytes after it
+            del self._window[0]
         self._settled, self._settled_length = len(self._window), len(self._decode(self._window))
 
     def add(self, token: int) -> str:

@@ -24,7 +24,7 @@ class ReplyWriter:
         self._text = Detokeniser(vocabulary, request.prompt, keep_special=request.keep_special)
         self._stops = StopScanner(request.stop, keep=request.keep_stop)
         if request.score_prompt:
-            self._prompt_texts = iter(vocabulary.pieces(request.prompt))
+            self._prompt_texts = vocabulary.pieces(request.prompt)
             self.add_prompt_token(request.prompt[0], None, ())
 
     def add_prompt_token(self, token: int, logprob: float | None, top: tuple[tuple[int, float], ...]) -> None:

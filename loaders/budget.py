@@ -74,7 +74,7 @@ def _free_in(group: Path) -> int | None:
     ):
         texts = [(group / name).read_text().strip() for name in limit_files if (group / name).exists()]
         if limits := [int(text) for text in texts if text != "max" and int(text) < 1 << 60]:
-            stat = _fields(group / "memory.stat")
+            stat = _fields(group / "memory.stat") if (group / "memory.stat").exists() else {}
             cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
             return min(limits) - int((group / usage_file).read_text()) + cache
     return None

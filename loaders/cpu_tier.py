@@ -31,7 +31,7 @@ class CpuModel:
 
         vocabulary = adapters.vocabulary or config.get_text_config().vocab_size
         identity = checkpoint.identity + adapters.saved_identity
-        self._repacker = partial(Repacker, self._files, identity, vocabulary, source.settings)
+        self._repacker = partial(Repacker, self._files, identity, vocabulary, source.settings, room)
         repacker = self._repacker(self.weights, tier)
         fits_as_stored = sum(run.size for stored in self.weights.matrices for run in stored.runs) <= room
         self.paged = PagedWeights(self.weights, repacker, in_background=repacker.lossless and fits_as_stored)

@@ -40,6 +40,11 @@ class WeightFile:
         if wanted_by_writer or (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
             raise CheckpointError(f"{self.path.name} was written to while it was being served: restart to load it")
 
+    def mark_in_use(self) -> None:
+        """A shared lock, held for as long as the file is open."""
+        with suppress(OSError):
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+
     def admit_writers(self) -> None:
         if self._leased:
             self._leased = False

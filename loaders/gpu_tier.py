@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from loaders.checkpoint import Checkpoint
-from loaders.errors import CapacityError, first_line
+from loaders.errors import CapacityError, CheckpointError, first_line
 from loaders.model import build_model
 from loaders.plan import Gpu, TierPlan
 from loaders.source import Source
@@ -31,3 +31,7 @@ def load_on_gpu(
         return build_model(source, config, tensors, max_memory=memory, **options)
     except torch.OutOfMemoryError as error:
         raise CapacityError(first_line(error)) from None
+    except CheckpointError as error:
+        if error.__cause__ is None:  # our own finding about the weights
+            raise
+        raise CapacityError(first_line(error.__cause__)) from None  # the libraries' placement, or their back end

@@ -12,6 +12,7 @@ from compute.panel_shape import EXACTLY, HAS_BF16, PANEL, WITH_BF16, WITH_INT8
 from compute.target import LANES
 from configs.settings import Settings, Tier
 from loaders.checkpoint import Header
+from loaders.errors import CapacityError, in_units
 from loaders.files import WeightFile
 from loaders.progress import track
 from loaders.stored import Chunk, StoredMatrix, cut_rows
@@ -58,11 +59,13 @@ class Repacker:
         identity: list[str],
         vocabulary: int,
         settings: Settings,
+        room: int,
         weights: Weights,
         tier: Tier,
     ) -> None:
         self._weights, self._files, self._folder = weights, files, settings.offload_folder
         chosen = {s: choose_recipe(tier, s.runs[0], vocabulary, transposed=s.transposed) for s in weights.matrices}
+        self._room = room
         self._recipes = {stored: recipe for stored, recipe in chosen.items() if recipe}
         self._pieces = [(stored, rows) for stored in self._recipes for rows in _cuts(stored)]
         self.lossless = all(recipe is LOSSLESS for recipe in self._recipes.values())
@@ -81,7 +84,13 @@ class Repacker:
             return (yield from self._cache.write(self._encode(in_background), self.size))
         except OSError as error:
             log.warning("Cannot keep repacked weights in %s: %s", self._folder, error.strerror)
-            return None if self.lossless or in_background else hold_in_memory(self._encode(in_background))
+        if self.lossless or in_background:
+            return None
+        if self.size > self._room:
+            raise CapacityError(
+                f"{in_units(self.size)} of weights do not fit in memory, and {self._folder} cannot take them"
+            )
+        return hold_in_memory(self._encode(quietly=False))
 
     def apply(self, repacked: Repacked) -> None:
         for stored, recipe in self._recipes.items():

@@ -39,7 +39,7 @@ class WeightCache:
         try:
             with suppress(OSError):  # the time of last use orders evictions; a read-only cache has none
                 os.utime(self._path, ns=(time.time_ns(), self._path.stat().st_mtime_ns))
-            return _read(WeightFile(self._path))
+            return self._use()
         except (OSError, ValueError):  # absent or cut short
             return None
 
@@ -54,7 +54,12 @@ class WeightCache:
                 os.replace(name, self._path)
         finally:
             Path(name).unlink(missing_ok=True)
-        return _read(WeightFile(self._path))
+        return self._use()
+
+    def _use(self) -> Repacked:
+        file = WeightFile(self._path)
+        file.mark_in_use()
+        return _read(file)
 
     def _make_room(self, size: int) -> None:
         if size > self._limit:
@@ -62,19 +67,29 @@ class WeightCache:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         if _is_in_memory(self._folder):
             raise OSError(errno.ENOSPC, "that folder is itself held in memory")
-        for leftover in self._folder.glob("*.part"):
-            with suppress(OSError), leftover.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                leftover.unlink()
-        files = sorted((path.stat().st_atime, path.stat().st_size, path) for path in self._folder.glob("*.weights"))
+        for leftover in filter(_is_unused, self._folder.glob("*.part")):
+            leftover.unlink(missing_ok=True)
+        # Deleting a file that a server holds open would free nothing.
+        sizes = {path: path.stat().st_size for path in self._folder.glob("*.weights")}
+        files = sorted((path.stat().st_atime, sizes[path], path) for path in filter(_is_unused, sizes))
         used = sum(file_size for _, file_size, _ in files)
-        allowed = min(self._limit, used + shutil.disk_usage(self._folder).free - _FREE_DISK)
+        limit = self._limit - (sum(sizes.values()) - used)
+        allowed = min(limit, used + shutil.disk_usage(self._folder).free - _FREE_DISK)
         if size > allowed:
-            raise OSError(errno.ENOSPC, "the disk is too full")
+            raise OSError(errno.ENOSPC, "the disk, or --offload-size, has too little room")
         for _, file_size, path in files:
             if used + size > allowed:
                 path.unlink(missing_ok=True)
                 used -= file_size
+
+
+def _is_unused(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
 
 
 def hold_in_memory(pieces: Pieces) -> Repacked:

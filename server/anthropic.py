@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -14,7 +14,7 @@ from starlette.responses import Response
 from engine.parameters import MAX_MESSAGES, Body, Count, SamplingFields, Stops, Text, as_parts, joined
 from engine.request import Conversation, Finish, Part, Reply, Request
 from server.formats import Format
-from server.openai_common import sampling_of
+from server.openai_common import refuse_ignored, sampling_of
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.turns import MAX_TOOLS, Function, adapter_named, call_id, whole_parts
@@ -72,6 +72,7 @@ class Thinking(Body):
 
 class OutputConfig(Body):
     format: Format = Format()
+    effort: str | None = None
 
 
 class CountBody(Body):
@@ -85,6 +86,7 @@ class CountBody(Body):
 
     def conversation(self) -> Conversation:
         system, choice = [{"role": "system", "content": joined(self.system)}] if self.system else [], self.tool_choice
+        thinking: dict[str, Any] = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         return Conversation(
             messages=system + [turn for message in self.messages for turn in message.for_template()],
             tools=[tool.for_template() for tool in self.tools],
@@ -93,11 +95,13 @@ class CountBody(Body):
             parallel_calls=not choice.disable_parallel_tool_use,
             constraint=self.output_config.format.constraint("output_config"),
             continue_final_message=self.messages[-1].role == "assistant",
-            variables={"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {},
+            variables=thinking | ({"reasoning_effort": effort} if (effort := self.output_config.effort) else {}),
         )
 
 
 class MessagesBody(CountBody, SamplingFields):
+    model_config = ConfigDict(extra="allow")
+
     max_tokens: Count
     stop_sequences: Stops = []
     stream: bool = False
@@ -137,6 +141,7 @@ async def count_tokens(http: HttpRequest, body: CountBody) -> dict[str, int]:
 @router.post("/v1/messages")
 async def messages(http: HttpRequest, body: MessagesBody) -> Response:
     engine = engine_of(http)
+    refuse_ignored(body)
     turn = await run_in_threadpool(engine.chat.turn, body.conversation())
     request = Request(
         prompt=turn.prompt, grammar=turn.grammar, keep_special=turn.keep_special, max_tokens=body.max_tokens,

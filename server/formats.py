@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
 from engine.parameters import Body
 from engine.request import Constraint, RequestError
@@ -17,13 +17,13 @@ Choices = Annotated[list[str], Field(min_length=1)]
 class Format(Body):
     """OpenAI's `response_format`, and the forms that TGI, llama.cpp and the Responses API give it."""
 
-    type: Literal["text", "json", "json_object", "json_schema", "regex"] = "text"
+    type: Literal["text", "json", "json_object", "json_schema", "regex"] | None = None
     value: dict[str, Any] | str | None = Field(
         default=None, validation_alias=AliasChoices("value", "json_schema", "schema")
     )
 
     def constraint(self, field: str) -> Constraint | None:
-        if self.type == "text":
+        if self.type == "text" or (self.type is None and self.value is None):
             return None
         if self.type == "regex":
             if not isinstance(self.value, str):
@@ -45,6 +45,8 @@ class Format(Body):
 
 
 class StructuredOutputs(Body):
+    model_config = ConfigDict(extra="forbid")
+
     json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None

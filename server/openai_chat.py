@@ -56,6 +56,7 @@ class ChatBody(OpenAiBody):
             constraint=self.constraint(),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
+            keep_special=not self.skip_special_tokens,
             variables=effort | self.chat_template_kwargs,
         )
 

@@ -25,6 +25,11 @@ _NOT_HONOURED: dict[str, Any] = {
     **dict.fromkeys(("use_beam_search", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a")),
     **dict.fromkeys(("prompt_logprobs", "no_repeat_ngram_size", "logits_processors", "web_search_options", "lora")),
     **dict.fromkeys(("allowed_token_ids", "tools", "echo")),
+    # Ours, on the routes that do not take them.
+    **dict.fromkeys(("stop", "logit_bias", "min_tokens", "ignore_eos", "stop_token_ids", "truncate_prompt_tokens")),
+    **dict.fromkeys(("chat_template_kwargs", "response_format", "structured_outputs", "repeat_penalty")),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice")),
+    "n": 1,
     **{"length_penalty": 1, "num_beams": 1, "tfs_z": 1, "best_of": 1, "modalities": ["text"]},
 }
 
@@ -45,6 +50,12 @@ def each_prompt(
         raise RequestError(f"At most {engine.settings.max_queue} sequences fit in one request", "prompt")
     encode = partial(engine.prompts.from_text, add_special_tokens=add_special_tokens)
     return [encode(prompt) if isinstance(prompt, str) else prompt for prompt in batch]
+
+
+def refuse_ignored(body: Body) -> None:
+    for name, value in (body.model_extra or {}).items():
+        if name in _NOT_HONOURED and value and value != _NOT_HONOURED[name]:
+            raise RequestError("This route cannot honour it", name)
 
 
 def sampling_of(engine: "Engine", body: SamplingFields) -> Sampling:
@@ -78,9 +89,7 @@ class OpenAiBody(SamplingFields, FormatFields):
     truncate_prompt_tokens: Count | None = None
 
     def request(self, engine: "Engine", turn: Turn, **fields: Any) -> Request:
-        for name, value in (self.model_extra or {}).items():
-            if name in _NOT_HONOURED and value and value != _NOT_HONOURED[name]:
-                raise RequestError("This server cannot honour it", name)
+        refuse_ignored(self)
         return Request(
             prompt=turn.prompt[-(self.truncate_prompt_tokens or 0) :],
             grammar=turn.grammar,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter
@@ -28,7 +29,7 @@ _MAX_TOKENS = 16
 class CompletionBody(OpenAiBody):
     prompt: Prompts
     max_tokens: Annotated[int, Field(ge=0)] | None = Field(
-        None, validation_alias=AliasChoices("max_tokens", "n_predict")
+        None, validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "n_predict")
     )
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
@@ -58,15 +59,19 @@ def _requests(engine: "Engine", body: CompletionBody, per_prompt: int) -> list[R
 class _Choices:
     """Writes each choice, whole or piece by piece."""
 
-    def __init__(self, engine: "Engine", body: CompletionBody) -> None:
-        self._vocabulary, self._body = engine.vocabulary, body
+    def __init__(self, engine: "Engine", body: CompletionBody, firsts: list[Request]) -> None:
+        self._vocabulary, self._body, self._firsts = engine.vocabulary, body, firsts
         self._lengths: Counter[int] = Counter()  # of each choice's text so far
 
     def __call__(self, index: int, piece: Reply) -> dict[str, Any]:
         echo = ""
         if self._body.echo and index not in self._lengths:
             prompt = as_batch(self._body.prompt)[index // self._body.n]
-            echo = prompt if isinstance(prompt, str) else self._vocabulary.decode(prompt)
+            used = self._firsts[index // self._body.n].prompt
+            whole = isinstance(prompt, str) and len(used) != self._body.truncate_prompt_tokens
+            echo = prompt if whole else self._vocabulary.decode(used)
+            if piece.prompt and not echo.startswith(piece.prompt[0].text):  # a BOS that the tokenizer added
+                piece.prompt[0] = replace(piece.prompt[0], text="")
         logprobs = (
             None
             if self._body.logprobs is None
@@ -97,8 +102,12 @@ class _Choices:
 @router.post("/v1/completions")
 async def completions(http: HttpRequest, body: CompletionBody) -> Response:
     engine, per_prompt = engine_of(http), body.best_of or body.n
-    run = Run(http, await run_in_threadpool(_requests, engine, body, per_prompt), stream=body.stream)
-    envelope, choice = Envelope(engine, body, "cmpl", "text_completion", per_prompt), _Choices(engine, body)
+    requests = await run_in_threadpool(_requests, engine, body, per_prompt)
+    run = Run(http, requests, stream=body.stream)
+    envelope, choice = (
+        Envelope(engine, body, "cmpl", "text_completion", per_prompt),
+        _Choices(engine, body, requests[::per_prompt]),
+    )
 
     def translate(index: int, piece: Reply) -> Iterator[dict[str, Any]]:
         envelope.count(index, piece.finish)

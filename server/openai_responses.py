@@ -7,7 +7,7 @@ from itertools import count
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -15,7 +15,7 @@ from starlette.responses import Response
 from engine.parameters import MAX_MESSAGES, Body, Count, Message, SamplingFields, Text, joined
 from engine.request import Conversation, Finish, Part, Reply, Request, RequestError
 from server.formats import Format
-from server.openai_common import sampling_of
+from server.openai_common import refuse_ignored, sampling_of
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.turns import MAX_TOOLS, Function, adapter_named, call_id
@@ -51,6 +51,8 @@ def _as_items(given: Any) -> Any:
 
 
 class ResponsesBody(SamplingFields):
+    model_config = ConfigDict(extra="allow")
+
     model: str = ""
     input: Annotated[
         list[Item], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_as_items, str | list[Item])
@@ -70,6 +72,7 @@ class ResponsesBody(SamplingFields):
     background: Literal[False] = False
     truncation: Literal["disabled"] = "disabled"
     top_logprobs: Literal[0] = 0
+    include: list[Literal["reasoning.encrypted_content"]] = []
 
     def as_conversation(self) -> Conversation:
         turns: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -178,6 +181,7 @@ def _content(part: Part) -> dict[str, Any]:
 @router.post("/v1/responses")
 async def responses(http: HttpRequest, body: ResponsesBody) -> Response:
     engine = engine_of(http)
+    refuse_ignored(body)
     turn = await run_in_threadpool(engine.chat.turn, body.as_conversation())
     request = Request(
         prompt=turn.prompt, grammar=turn.grammar, keep_special=turn.keep_special, max_tokens=body.max_output_tokens,

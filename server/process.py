@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import resource
 import socket
 import threading
 
@@ -17,6 +18,8 @@ log = logging.getLogger("tierserve")
 
 def run_server(settings: Settings) -> None:
     """Listens first, so that a taken port fails at once and health checks are answered while the model loads."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 is less than the queue
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)

@@ -59,7 +59,9 @@ async def generate_at_root(http: HttpRequest, body: RootBody) -> Response:
 def _request(engine: "Engine", body: GenerateBody) -> Request:
     parameters, defaults = body.parameters, engine.parts.sampling_defaults
     # In TGI, asking for any warper is asking to sample.
-    warped = parameters.temperature not in (None, 1) or any((parameters.top_k, parameters.top_p, parameters.typical_p))
+    warped = parameters.temperature not in (None, 1) or any(
+        (parameters.top_k, parameters.top_p, parameters.typical_p, parameters.min_p)
+    )
     sampled = warped or (defaults["do_sample"] if parameters.do_sample is None else parameters.do_sample)
     sampling = Sampling.merge({} if sampled else {"temperature": 0}, dict(parameters), defaults, {"temperature": 1})
     if parameters.best_of > 1 and not sampling.temperature:

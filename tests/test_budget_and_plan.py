@@ -110,3 +110,9 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
     config.write_text("prot = 1")
     with pytest.raises(SettingsError, match="prot"):
         load_settings(config)
+
+
+@pytest.mark.parametrize("keys", ["", "secret,"])
+def test_an_empty_api_key_is_refused_since_it_would_match_no_key_at_all(keys):
+    with pytest.raises(SettingsError, match="api_key"):
+        load_settings(api_key=keys)

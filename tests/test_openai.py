@@ -117,6 +117,7 @@ def test_models(client):
             "chat_template_kwargs",
         ),
         ("completions", {"prompt": [1, -1]}, "prompt"),
+        ("responses", {"input": "x", "stop": ["y"]}, "stop"),
         ("completions", {"prompt": []}, "prompt"),
         ("completions", {"prompt": "x", "suffix": "y"}, "suffix"),
     ],
@@ -138,6 +139,8 @@ def test_the_request_wins_then_the_file_then_the_protocol(llama):
                 "choices"
             ][0]["text"]
 
+        [echoed] = server.ok("/v1/completions", prompt="abc", echo=True, logprobs=0, max_tokens=0)["choices"]
+        assert (echoed["text"], echoed["logprobs"]["text_offset"]) == ("abc", [0, 0, 1, 2])  # the first is BOS
         assert text() == text(temperature=9, repetition_penalty=5) != text(temperature=0)
         assert (
             text(temperature=0)

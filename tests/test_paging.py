@@ -172,3 +172,31 @@ def test_a_kill_while_writing_leaves_nothing_trusted_and_old_files_make_way(tmp_
     assert [cache.open() is not None for cache in caches] == [False, True, True]
     os.truncate(caches[1]._path, 50_000)
     assert caches[1].open() is None
+
+
+def test_repacked_weights_in_use_are_never_evicted(tmp_path):
+    first, second = (WeightCache(tmp_path, 150_000, [name]) for name in "ab")
+    pieces = [("x", torch.ones(100_000).byte(), 0)]
+    list(first.write(pieces, 100_000))
+    held = first.open()
+    with pytest.raises(OSError, match="too little room"):
+        list(second.write(pieces, 100_000))
+    assert first.open().keys() == held.keys()
+
+
+def test_beams_are_right_when_memory_is_gone(llama, start, monkeypatch):
+    engine, request = start(llama), Request(prompt=random_prompts(21)[0], max_tokens=20, beams=4, ignore_eos=True)
+    expected = start(llama).generate([request])[0].tokens
+    squeeze(monkeypatch, engine, 0)
+    assert engine.generate([request])[0].tokens == expected
+
+
+def test_serving_goes_on_while_the_budget_cannot_be_read(llama, start, monkeypatch):
+    def no_descriptors():
+        attempts.append(1)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    engine, attempts = start(llama), []
+    monkeypatch.setattr(engine.parts.memory._limits, "budget", no_descriptors)
+    wait_for(lambda: len(attempts) > 1, seconds=10)
+    assert len(engine.generate([REQUEST])[0].tokens) == 8

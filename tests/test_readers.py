@@ -9,6 +9,7 @@ from engine.response_templates import own_template
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
 CALL, CONTROL = ("call", {"a": 1}), re.compile(r"<\|\w+\|>")
 JSON_CALL = '{"name": "add", "arguments": {"a": 1}}'
+CUT_OFF = "<tool_call><function=add><parameter=a>1</parameter><parameter=b>2"
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
 DEEPSEEK = '<|tool▁calls▁begin|><|tool▁call▁begin|>add<|tool▁sep|>{"a": 1}<|tool▁call▁end|><|tool▁calls▁end|>'
 
@@ -35,6 +36,8 @@ CASES = [
         "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>",
         [CALL],
     ),
+    ("<function=", "", CUT_OFF, [("content", CUT_OFF)]),
+    ("<think>", "", "\n    return x ", [("content", "\n    return x ")]),
     ("<arg_key>", "", "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", [CALL]),
     ("[ARGS]", "", '[TOOL_CALLS]add[ARGS]{"a": 1}[TOOL_CALLS]add[ARGS]{"a": 1}', [CALL, CALL]),
     ("[TOOL_CALLS]", "", f"[TOOL_CALLS] [{JSON_CALL}, {JSON_CALL}]", [CALL, CALL]),

@@ -79,3 +79,7 @@ def test_scanning_in_pieces_equals_searching_the_text_so_far(pieces, stops, keep
             assert given_out == text[: at + length * keep]
             return
     assert given_out + scanner.flush() == text
+
+
+def test_a_prompt_that_ends_in_many_byte_tokens_spoils_nothing(tokenizer):
+    assert "".join(stream(tokenizer, "great 🦜🦜", "\n🦜")[0]) == "\n🦜"

@@ -201,3 +201,16 @@ def test_tokenising_routes(server):
         {"prompt": "Hello world"},
     )
     assert server.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+
+
+def test_a_template_that_only_mentions_tools_still_gets_them(llama, start):
+    (llama / "chat_template.jinja").write_text("{% if 'tools' in messages[0] %}unused{% endif %}" + TEMPLATE)
+    engine = start(llama)
+    assert "Looks up" in engine.vocabulary.decode(engine.chat.prompt(Conversation(messages=ASK, tools=TOOLS)))
+
+
+def test_alternatives_that_refine_an_object_keep_its_other_properties(server):
+    schema = {"type": "object", "properties": {"kind": {}, "x": {"const": 1}}, "required": ["kind", "x"]}
+    schema["anyOf"] = [{"properties": {"kind": {"const": "a"}}}]
+    reply = server.ok("/v1/completions", prompt="x", guided_json=schema, temperature=0, max_tokens=12)
+    assert reply["choices"][0]["text"].startswith('{"kind": "a", "x": 1')

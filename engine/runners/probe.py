@@ -103,7 +103,7 @@ def _probe_packed(
 ) -> None:  # fmt: skip
     if not model._can_set_attn_implementation():
         raise UnsupportedError("it does not use transformers' attention interface")
-    shift = max(0, context // 2 - _LENGTH)  # some models treat far positions differently
+    shift = max(0, context - _LENGTH)  # some models treat far positions differently
     _use_attention(model, "eager")
     positions = (torch.arange(_LENGTH) + shift).expand_as(tokens)
     expected = model(input_ids=tokens, position_ids=positions, use_cache=False).logits

@@ -15,6 +15,7 @@ from engine.speculation.costs import Costs, toward
 from engine.speculation.drafter import Drafter, Guess
 
 _MOST_GUESSES = 23  # for one sequence in one step
+_MARGIN = 1.25  # costs are noisy, so a guess that would only just pay is not made
 _SURE = 0.7  # a free guess that is less likely than this is left to the model, where there is one
 
 
@@ -77,7 +78,7 @@ class Speculator:
             drafter.learn(generation)
 
     def _draft(self, drafter: Drafter, worth: float, least_chance: float) -> None:
-        check, chains = self._costs.check or 0.0, self._chains
+        check, chains = _MARGIN * (self._costs.check or 0.0), self._chains
         # A model that has not been asked for a while is given the benefit of the doubt again.
         likely = max(drafter.chances) if drafter.free else self._mean_chance.get(drafter, 0.7)
         if not drafter.free:
