@@ -43,5 +43,6 @@ def check_against_transformers(folder, **flags):
         assert reply == expected[len(prompt) - 1 : -1, : parts.model.token_count].argmax(1).tolist()
     page_everything(parts)
     assert all(paged.equal(logits) for paged, logits in zip(logits_of(parts, prompts), resident, strict=True))
-    assert parts.model.cpu.pager.figures()["bytes_read"]
+    figures = parts.model.cpu.pager.figures()
+    assert figures["bytes_read"] or not figures["weight_bytes"]  # fp64 has no kernel, and is loaded whole
     return parts
