@@ -12,12 +12,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from engine.parameters import MAX_MESSAGES, Body, Count, SamplingFields, Stops, Text, as_parts, joined
-from engine.request import Conversation, Finish, Part, Reply, Request
+from engine.request import Conversation, Finish, Part, Reply
 from server.formats import Format
-from server.openai_common import refuse_ignored, sampling_of
+from server.openai_common import request_for
 from server.service import Run, engine_of
 from server.streams import event_stream
-from server.turns import MAX_TOOLS, Function, adapter_named, call_id, whole_parts
+from server.turns import MAX_TOOLS, Function, call_id, whole_parts
 from server.wire import json_response
 
 router = APIRouter(tags=["Anthropic"])
@@ -141,12 +141,8 @@ async def count_tokens(http: HttpRequest, body: CountBody) -> dict[str, int]:
 @router.post("/v1/messages")
 async def messages(http: HttpRequest, body: MessagesBody) -> Response:
     engine = engine_of(http)
-    refuse_ignored(body)
     turn = await run_in_threadpool(engine.chat.turn, body.conversation())
-    request = Request(
-        prompt=turn.prompt, grammar=turn.grammar, keep_special=turn.keep_special, max_tokens=body.max_tokens,
-        sampling=sampling_of(engine, body), stop=tuple(body.stop_sequences), adapter=adapter_named(engine, body.model),
-    )  # fmt: skip
+    request = request_for(engine, body, body.model, turn, max_tokens=body.max_tokens, stop=tuple(body.stop_sequences))
     run = Run(http, [request], stream=body.stream)
     name = request.adapter or engine.parts.model.source.name
     head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": name}

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -52,16 +53,23 @@ def each_prompt(
     return [encode(prompt) if isinstance(prompt, str) else prompt for prompt in batch]
 
 
-def refuse_ignored(body: Body) -> None:
+def request_for(
+    engine: "Engine", body: SamplingFields, model: str, turn: Turn, *, keep_special: bool = False, **fields: Any
+) -> Request:
+    """What every /v1 route that generates does with its body. `fields` are the route's own."""
     for name, value in (body.model_extra or {}).items():
         if name in _NOT_HONOURED and value and value != _NOT_HONOURED[name]:
             raise RequestError("This route cannot honour it", name)
-
-
-def sampling_of(engine: "Engine", body: SamplingFields) -> Sampling:
     defaults = engine.parts.sampling_defaults
     greedy = {"temperature": 0} if defaults["do_sample"] is False else {}
-    return Sampling.merge(dict(body), greedy, defaults, {"temperature": 1})
+    return Request(
+        prompt=turn.prompt,
+        grammar=turn.grammar,
+        keep_special=turn.keep_special or keep_special,
+        adapter=adapter_named(engine, model),
+        sampling=Sampling.merge(dict(body), greedy, defaults, {"temperature": 1}),
+        **fields,
+    )
 
 
 class StreamOptions(Body):
@@ -89,18 +97,17 @@ class OpenAiBody(SamplingFields, FormatFields):
     truncate_prompt_tokens: Count | None = None
 
     def request(self, engine: "Engine", turn: Turn, **fields: Any) -> Request:
-        refuse_ignored(self)
-        return Request(
-            prompt=turn.prompt[-(self.truncate_prompt_tokens or 0) :],
-            grammar=turn.grammar,
-            adapter=adapter_named(engine, self.model),
-            sampling=sampling_of(engine, self),
+        return request_for(
+            engine,
+            self,
+            self.model,
+            replace(turn, prompt=turn.prompt[-(self.truncate_prompt_tokens or 0) :]),
             stop=tuple(self.stop),
             keep_stop=self.include_stop_str_in_output,
             stop_tokens=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             min_tokens=self.min_tokens,
-            keep_special=turn.keep_special or not self.skip_special_tokens,
+            keep_special=not self.skip_special_tokens,
             **fields,
         )
 

@@ -13,12 +13,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from engine.parameters import MAX_MESSAGES, Body, Count, Message, SamplingFields, Text, joined
-from engine.request import Conversation, Finish, Part, Reply, Request, RequestError
+from engine.request import Conversation, Finish, Part, Reply, RequestError
 from server.formats import Format
-from server.openai_common import refuse_ignored, sampling_of
+from server.openai_common import request_for
 from server.service import Run, engine_of
 from server.streams import event_stream
-from server.turns import MAX_TOOLS, Function, adapter_named, call_id
+from server.turns import MAX_TOOLS, Function, call_id
 from server.wire import json_response
 
 router = APIRouter(tags=["OpenAI"])
@@ -181,12 +181,8 @@ def _content(part: Part) -> dict[str, Any]:
 @router.post("/v1/responses")
 async def responses(http: HttpRequest, body: ResponsesBody) -> Response:
     engine = engine_of(http)
-    refuse_ignored(body)
     turn = await run_in_threadpool(engine.chat.turn, body.as_conversation())
-    request = Request(
-        prompt=turn.prompt, grammar=turn.grammar, keep_special=turn.keep_special, max_tokens=body.max_output_tokens,
-        sampling=sampling_of(engine, body), adapter=adapter_named(engine, body.model),
-    )  # fmt: skip
+    request = request_for(engine, body, body.model, turn, max_tokens=body.max_output_tokens)
     run, reader = Run(http, [request], stream=body.stream), turn.new_reader()
     head = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": int(time.time()), "store": False}
     echoed = body.model_dump(
