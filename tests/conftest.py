@@ -14,6 +14,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_weight_cache(tmp_path_factory):
     os.environ["TIERSERVE_OFFLOAD_FOLDER"] = str(tmp_path_factory.mktemp("offload"))

@@ -1,0 +1,1 @@
+"""Fine-tuning of all parameters within a memory budget."""
