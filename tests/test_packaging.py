@@ -13,7 +13,7 @@ def test_the_wheel_holds_the_whole_product_and_nothing_else(tmp_path):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, source], check=True, capture_output=True)
     [wheel] = tmp_path.glob("*.whl")
-    packages = ("compute", "configs", "engine", "loaders", "server")
+    packages = ("compute", "configs", "engine", "loaders", "server", "training")
     expected = {str(path.relative_to(ROOT)) for package in packages for path in (ROOT / package).rglob("*.py")}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")} == {"handler.py", *expected}
 
