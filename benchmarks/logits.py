@@ -19,7 +19,7 @@ def logits_of(parts: Assembly, prompts: Many[Many[int]]) -> list[torch.Tensor]:
         step = parts.scheduler.schedule()
         if parts.memory:
             parts.memory.settle(len(step.works), step.tokens, step.rows)
-        logits = parts.runner.run(step.works).clone().split([work.rows for work in step.works])
+        logits = parts.runner.run(step.works).to("cpu", copy=True).split([work.rows for work in step.works])
         for work, own in zip(step.works, logits, strict=True):
             rows[work.sequence].append(own)
             work.sequence.computed, work.sequence.scored = work.stop, max(work.stop, work.sequence.scored)

@@ -26,7 +26,7 @@ def milliseconds(vocabulary: Vocabulary, sampling: Sampling, top: int) -> float:
         prompt=list(range(100, 600)), max_tokens=10**6, sampling=sampling, top_logprobs=top, stop=("\n\n",)
     )
     generations = [TokenByToken(ReplyWriter(request, vocabulary, frozenset(), print)) for _ in range(_CLIENTS)]
-    logits, drawer = (torch.randn(_CLIENTS, _WIDTH) * 3).numpy(), Drawer(_CLIENTS)
+    logits, drawer = torch.randn(_CLIENTS, _WIDTH) * 3, Drawer(_CLIENTS)
     scheduler = Scheduler(BlockPool(0, 0), 1, max_batch=1, max_tokens=1, max_rows=1)
 
     def step() -> None:
@@ -36,9 +36,9 @@ def milliseconds(vocabulary: Vocabulary, sampling: Sampling, top: int) -> float:
             for sequence in g.sequences
         ]
         rows = list(zip(generations, works, logits, strict=True))
-        results = drawer([g.draw(work.sequence, work.start, row.ctypes.data, _WIDTH) for g, work, row in rows])
-        for index, (generation, work, row) in enumerate(rows):
-            generation.record(work, row[None], results[index : index + 1], scheduler)
+        results = drawer([g.draw(work.sequence, work.start, row.data_ptr(), _WIDTH) for g, work, row in rows])
+        for index, (generation, work, _) in enumerate(rows):
+            generation.record(work, logits, results[index : index + 1], scheduler)
 
     return min(timeit.repeat(step, number=20, repeat=5)) / 20 * 1000
 

@@ -45,19 +45,25 @@ def compile_function(function: Callable[..., None], *argument_types: Any) -> Any
 def kernel_version() -> str:
     """Changes whenever the machine code may. Numba itself notices a change to a kernel's own file only."""
     digest = hashlib.sha256(f"{numba.__version__} {TARGET} {sorted(FEATURES)}".encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def can_keep_kernels(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning("Compiling kernels, as at every start while %s is not writable (%s)", folder, error.strerror)
+        return False
+    return True
 
 
 @cache
 def _kernel_folder() -> Path | None:
     folder = cache_folder() / "kernels" / kernel_version()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        log.warning("Compiling CPU kernels, as at every start while %s is not writable (%s)", folder, error.strerror)
+    if not can_keep_kernels(folder):
         return None
     if not any(folder.iterdir()):
         log.info("Compiling CPU kernels for this processor (%s). Later starts reuse them.", TARGET.name)

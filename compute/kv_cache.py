@@ -6,10 +6,12 @@ A block holds BLOCK tokens of every layer. Within it, each layer has for each KV
     values  [BLOCK, value_size]   rows padded to whole strips
 """
 
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import TypeAlias
 
 import torch
 
@@ -61,7 +63,32 @@ def block_bytes(layers: Iterable[Heads], float_type: int) -> int:
     return used | 4096  # an odd number of pages keeps one head's blocks from sharing cache sets
 
 
-class KVCache:
+Span: TypeAlias = tuple[int, int, "array[int]"]  # of a sequence in a step: first position, token count, blocks
+
+
+class PagedCache(ABC):
+    """What the engine asks of a KV cache, wherever it is."""
+
+    block_bytes: int
+
+    @abstractmethod
+    def begin_step(self, spans: Iterable[Span]) -> None: ...
+
+    @abstractmethod
+    def copy(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def read(self, block: int) -> torch.Tensor:
+        """Its bytes, on the CPU."""
+
+    @abstractmethod
+    def write(self, block: int, content: torch.Tensor) -> None: ...
+
+    def release(self, block: int) -> None:  # noqa: B027
+        """Give its memory back, if that can be done."""
+
+
+class KVCache(PagedCache):
     def __init__(self, layers: Sequence[Heads], float_type: int, blocks: int) -> None:
         self.float_type, self.block_bytes = float_type, block_bytes(layers, float_type)
         self._pages = Pages(blocks * self.block_bytes)
@@ -70,8 +97,7 @@ class KVCache:
         self.layer_addresses = list(accumulate(sizes, initial=self._pages.address))  # in block 0
         self.tiles = Pointer()
 
-    def begin_step(self, spans: Iterable[tuple[int, int, "array[int]"]]) -> None:
-        """Describe the step's tokens: for each sequence in turn, its first position, token count and blocks."""
+    def begin_step(self, spans: Iterable[Span]) -> None:
         table, token = array("q", [0]), 0
         for start, count, blocks in spans:
             for offset in range(0, count, TILE):
@@ -82,6 +108,12 @@ class KVCache:
 
     def copy(self, source: int, target: int) -> None:
         self.blocks[target] = self.blocks[source]
+
+    def read(self, block: int) -> torch.Tensor:
+        return self.blocks[block]
+
+    def write(self, block: int, content: torch.Tensor) -> None:
+        self.blocks[block] = content
 
     def release(self, block: int) -> None:
         self._pages.release(block * self.block_bytes, (block + 1) * self.block_bytes)

@@ -45,10 +45,10 @@ class Pointer:
 class Paged:
     """A job's field whose bytes may be away. `fetch`, where set, brings them in until the next such fetch."""
 
-    fetch: Callable[[], None] | None = None
+    fetch: Callable[[], object] | None = None
 
 
-def _record_type(fields: type) -> np.dtype[np.void]:
+def record_type(fields: type) -> np.dtype[np.void]:
     kinds = [(name, "f4" if kind is float else "i8") for name, kind in get_type_hints(fields).items()]
     return np.dtype(kinds, align=True)
 
@@ -70,11 +70,11 @@ class Kernel(Generic[Job]):
 
     def __init__(self, function: Callable[[Job, Team], None]) -> None:
         self._function = function
-        self._record = _record_type(get_type_hints(function)["job"])
+        self._record = record_type(get_type_hints(function)["job"])
 
     @cached_property
     def compiled(self) -> Any:
-        return compile_function(self._function, numba.from_dtype(self._record), numba.from_dtype(_record_type(Team)))
+        return compile_function(self._function, numba.from_dtype(self._record), numba.from_dtype(record_type(Team)))
 
     def __call__(self, job: Job, *, independent: bool = False) -> Call:
         return Call(self.compiled.address, np.array(as_record(job), self._record), job, independent)

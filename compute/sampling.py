@@ -7,7 +7,7 @@ probability, and the first to arrive wins. The same noise on similar logits tend
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ class Draw(NamedTuple):
     vocabulary: int
     choosable: int  # tokens past these have no text
     top_count: int = 0  # how many of the likeliest tokens to list, up to MAX_TOP
+    given: int = -1  # a token whose log-probability is wanted in place of the chosen one's
     history: Address = None  # int64 [length]: the prompt, then the reply so far
     length: int = 0
     prompt_length: int = 0
@@ -55,9 +56,10 @@ class Draw(NamedTuple):
     result: Address = None
 
 
-# `log_total` and the `listed` tokens in `top` describe the model's own logits, before any filter.
-RESULT = np.dtype([("token", "i8"), ("log_total", "f4"), ("listed", "i8"), ("top", "i8", MAX_TOP)], align=True)
-_LOG_TOTAL, _LISTED, _TOP = 8, 16, 24
+# All but the token describe the model's own logits, before any filter. `top` has `listed` tokens.
+_OF_ROW = [("token", "i8"), ("log_total", "f4"), ("logprob", "f4"), ("listed", "i8")]
+RESULT = np.dtype([*_OF_ROW, ("top", "i8", MAX_TOP), ("top_logprobs", "f4", MAX_TOP)])
+_LOG_TOTAL, _LOGPROB, _LISTED, _TOP, _TOP_LOGPROBS = 8, 12, 16, 24, 24 + 8 * MAX_TOP
 
 
 @emitted_float
@@ -263,6 +265,18 @@ def _choose(draw: Draw, spare: int) -> int:
     return _race(tokens, weights, logits, keys, count, draw.noise)
 
 
+@helper
+def _describe(draw: Draw) -> None:
+    log_total, top = float_at(draw.result + _LOG_TOTAL), draw.result + _TOP
+    token = max(integer_at(draw.result), 0) if draw.given < 0 else draw.given
+    set_float(draw.result + _LOGPROB, float_at(draw.logits + 4 * token) - log_total)
+    listed = _list_largest(draw.logits, draw.choosable, draw.top_count, top) if draw.top_count else 0
+    set_integer(draw.result + _LISTED, listed)
+    for place in range(listed):
+        logit = float_at(draw.logits + 4 * integer_at(top + 8 * place))
+        set_float(draw.result + _TOP_LOGPROBS + 4 * place, logit - log_total)
+
+
 @Kernel
 def _draw(job: Draw, team: Team) -> None:
     for worker in claim(team, team.threads, 1):
@@ -273,12 +287,19 @@ def _draw(job: Draw, team: Team) -> None:
             log_total = maximum + math.log(_exponentiate(spare, draw.logits, draw.vocabulary, maximum, 1.0))
             set_float(draw.result + _LOG_TOTAL, log_total)
             set_integer(draw.result, _choose(draw, spare) if math.isfinite(log_total) else NOT_FINITE)
-            wanted, top = draw.top_count, draw.result + _TOP
-            set_integer(draw.result + _LISTED, _list_largest(draw.logits, draw.choosable, wanted, top) if wanted else 0)
+            _describe(draw)
+
+
+class Draws(Protocol):
+    device: torch.device
+
+    def __call__(self, draws: Sequence[Draw]) -> np.ndarray: ...
 
 
 class Drawer:
     """Draws for up to `capacity` rows at once."""
+
+    device = torch.device("cpu")  # where its logits must be
 
     def __init__(self, capacity: int) -> None:
         self._call, self._results = _draw.over(capacity), np.zeros(capacity, RESULT)

@@ -1,24 +1,30 @@
 """Loads a model, and sizes everything around it to the memory that is left."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 
 from compute.floats import FP16, FP32
-from compute.kv_cache import BLOCK, block_bytes
+from compute.kv_cache import BLOCK, KVCache, block_bytes
 from compute.pages import trim_heap
-from configs.settings import Settings
+from compute.sampling import Drawer, Draws
+from configs.settings import Settings, SettingsError
 from engine.blocks import BlockPool
+from engine.gpu_setup import GpuSetup
 from engine.memory import MemoryKeeper
 from engine.parameters import SamplingFields, first_problem
 from engine.runners.probe import Findings, RunnerSizes, probe
 from engine.runners.runner import Runner
 from engine.saved_blocks import SavedBlocks
 from engine.scheduler import Scheduler
-from engine.speculation.sources import DraftModel, draft_model, free_drafters
+from engine.speculation.drafter import Drafter
+from engine.speculation.model import ModelDrafter
+from engine.speculation.sources import DraftModel, draft_model, free_drafters, small_model
 from engine.speculation.speculator import Speculator
 from loaders.budget import Limits
 from loaders.errors import CapacityError, CheckpointError, in_units
@@ -36,6 +42,7 @@ class Assembly:
     model: LoadedModel
     findings: Findings
     runner: Runner
+    drawer: Draws
     sizes: RunnerSizes
     scheduler: Scheduler
     memory: MemoryKeeper | None  # on the CPU tiers
@@ -48,58 +55,103 @@ class Assembly:
     eos: frozenset[int]
     sampling_defaults: dict[str, Any]
 
+    def memory_figures(self) -> dict[str, int | str]:
+        keeper = self.memory or self.model.gpu
+        assert keeper
+        return keeper.figures()
+
+
+@dataclass(frozen=True)
+class _Machinery:
+    """The part of an assembly that depends on the kind of tier."""
+
+    runner: Runner
+    drawer: Draws
+    sizes: RunnerSizes
+    pool: BlockPool
+    block_bytes: int
+    drafters: list[Drafter]
+    memory: MemoryKeeper | None = None
+    draft: DraftModel | None = None
+
 
 def assemble(settings: Settings) -> Assembly:
     limits = Limits(settings.memory)
     torch.set_num_threads(settings.threads or limits.threads())
-    model = load(settings, limits)
+    return load(settings, limits, partial(_assemble, settings, limits))
+
+
+def _assemble(settings: Settings, limits: Limits, model: LoadedModel) -> Assembly:
     context = min(model.context, settings.max_context or 1 << 30)
-    weights = model.cpu.weights if model.cpu else None
-    findings = probe(model.module, weights, context, model.token_count)
-    drafters, draft = free_drafters(settings, findings), draft_model(settings, limits, model, findings, context)
+    findings = probe(model.module, model.held.weights, context, model.token_count)
+    made = (_on_gpu if model.gpu else _on_cpu)(settings, limits, model, findings, context)
+    sizes, cache = made.sizes, made.runner.cache
+    scheduler = Scheduler(
+        made.pool, BLOCK, max_batch=settings.max_batch, max_tokens=sizes.max_tokens, max_rows=sizes.max_rows
+    )
+    saved = SavedBlocks(settings, model, cache, made.pool) if cache and settings.prefix_cache_disk else None
+    if saved:
+        scheduler.restore = saved.restore
+    speculator = Speculator(made.drafters, scheduler) if made.drafters or made.draft else None
+    return Assembly(
+        model, findings, made.runner, made.drawer, sizes, scheduler, made.memory, speculator, made.draft,
+        saved, made.block_bytes, sizes.context, read_pooling(model.source), _eos(model), _sampling_defaults(model),
+    )  # fmt: skip
+
+
+def _on_cpu(settings: Settings, limits: Limits, model: LoadedModel, findings: Findings, context: int) -> _Machinery:
+    assert model.cpu
+    drafters = free_drafters(settings, rewinds=findings.attention is not None)
+    draft = draft_model(settings, limits, model, findings, context)
     trim_heap()
 
     float_type = FP32 if model.plan.tier == "cpu-fp32" else FP16
     heads = [layer.heads for layer in findings.attention or ()]
-    one_block = block_bytes(heads, float_type) if heads else BLOCK * model.shape.kv_numbers * (4 if model.cpu else 2)
-    if findings.continuation != "many tokens":  # such a model takes a whole prompt in one call
-        one_block += BLOCK * model.shape.activation_bytes
+    one_block = block_bytes(heads, float_type) if heads else findings.own_block_bytes(model.shape)
     one_block += draft.kv_block_bytes if draft else 0
-    max_tokens, max_rows = _RESIDENT_STEP, max(_ROWS, settings.max_batch)
-    if model.cpu:
-        memory, pager = MemoryKeeper(limits, model.cpu, model.shape, draft), model.cpu.pager
-        share = max(memory.room, 0) // 12  # for a step's activations, and half as much for its logits
-        max_tokens = _PAGED_STEP if pager.total_bytes > memory.room else _RESIDENT_STEP
-        max_tokens = max(LEAST_STEP, min(max_tokens, share // memory.step_bytes(1, 0)))
-        max_rows = max(LEAST_STEP, min(max_rows, share // 2 // memory.step_bytes(0, 1)))
-        kv_room = memory.room - memory.step_bytes(max_tokens, max_rows) - pager.least_bytes
-        cache_bytes = memory.room // 8 if settings.prefix_cache is None else settings.prefix_cache
-    else:
-        memory, cache_bytes = None, 0
-        kv_room = sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())) // 2
-    blocks = kv_room // one_block
-    if blocks < 1:
-        raise CapacityError(
-            f"No memory is left for the KV cache: free at least {in_units(16 * one_block - kv_room)} more"
-        )
-    if blocks * BLOCK < context:
-        log.warning("Memory limits the context to %d tokens, of the model's %d", blocks * BLOCK, context)
-        context = blocks * BLOCK
+    memory, pager = MemoryKeeper(limits, model.cpu, model.shape, draft), model.cpu.pager
+    share = max(memory.room, 0) // 12  # for a step's activations, and half as much for its logits
+    max_tokens = _PAGED_STEP if pager.total_bytes > memory.room else _RESIDENT_STEP
+    max_tokens = max(LEAST_STEP, min(max_tokens, share // memory.step_bytes(1, 0)))
+    max_rows = max(LEAST_STEP, min(max(_ROWS, settings.max_batch), share // 2 // memory.step_bytes(0, 1)))
+    step_bytes = memory.step_bytes(max_tokens, max_rows)
+    blocks = (memory.room - step_bytes - pager.least_bytes) // one_block
+    sizes = _within_blocks(RunnerSizes(max_tokens, max_rows, context, blocks), one_block)
 
-    sizes = RunnerSizes(max_tokens, max_rows, context, blocks)
     runner = findings.runner(model, sizes, float_type)
+    cache_bytes = memory.room // 8 if settings.prefix_cache is None else settings.prefix_cache
     pool = BlockPool(blocks, cache_bytes // one_block if runner.cache else 0)
-    scheduler = Scheduler(pool, BLOCK, max_batch=settings.max_batch, max_tokens=max_tokens, max_rows=max_rows)
-    if memory:
-        memory.manage(runner, pool, one_block, memory.step_bytes(max_tokens, max_rows))
-    saved = SavedBlocks(settings, model, runner.cache, pool) if runner.cache and settings.prefix_cache_disk else None
-    if saved:
-        scheduler.restore = saved.restore
-    speculator = Speculator(drafters, scheduler) if drafters or draft else None
-    return Assembly(
-        model, findings, runner, replace(sizes, cache=runner.cache), scheduler, memory, speculator, draft,
-        saved, one_block, context, read_pooling(model.source), _eos(model), _sampling_defaults(model),
-    )  # fmt: skip
+    memory.manage(runner, pool, one_block, step_bytes)
+    if isinstance(runner.cache, KVCache):
+        sizes = replace(sizes, cache=runner.cache)
+    return _Machinery(runner, Drawer(max_rows), sizes, pool, one_block, drafters, memory, draft)
+
+
+def _on_gpu(settings: Settings, limits: Limits, model: LoadedModel, findings: Findings, context: int) -> _Machinery:
+    if settings.speculate == "self":
+        raise SettingsError("--speculate self needs a CPU tier: on a GPU, name a smaller model")
+    setups = [GpuSetup(settings, model, findings)]
+    if settings.speculate not in ("auto", "off", "ngram") and findings.attention:
+        setups.append(small_model(settings, limits, model, "gpu-fp16", context, partial(GpuSetup, settings)))
+    one_block = sum((setup.block_bytes() for setup in setups), Counter[torch.device]())
+    sizes = _within_blocks(setups[0].sizes(context, one_block), one_block.total())
+    runner, *draft_runners = (setup.runner(sizes) for setup in setups)
+    drawer = setups[0].drawer(sizes.max_rows)
+    drafters = free_drafters(settings, rewinds=all(own.cache for own in (runner, *draft_runners)))
+    drafters += [ModelDrafter(own, drawer, sizes.max_tokens, shares_cache=False) for own in draft_runners]
+    # The blocks are allocated either way, so by default cached prompts may have all that requests leave.
+    cached = sizes.blocks if settings.prefix_cache is None else settings.prefix_cache // one_block.total()
+    pool = BlockPool(sizes.blocks, cached if runner.cache else 0)
+    return _Machinery(runner, drawer, sizes, pool, one_block.total(), drafters)
+
+
+def _within_blocks(sizes: RunnerSizes, one_block: int) -> RunnerSizes:
+    if sizes.blocks < 1:
+        lacking = in_units((16 - sizes.blocks) * one_block)
+        raise CapacityError(f"No memory is left for the KV cache: free at least {lacking} more")
+    if sizes.blocks * BLOCK < sizes.context:
+        log.warning("Memory limits the context to %d tokens, of the model's %d", sizes.blocks * BLOCK, sizes.context)
+    return replace(sizes, context=min(sizes.context, sizes.blocks * BLOCK))
 
 
 def _eos(model: LoadedModel) -> frozenset[int]:

@@ -34,14 +34,14 @@ class BeamSearch(Generation):
     def draw(self, sequence: Sequence, position: int, logits: int, width: int) -> Draw:
         return Draw(logits, width, width)
 
-    def record(self, work: Work, logits: np.ndarray, results: np.ndarray, scheduler: Scheduler) -> None:
+    def record(self, work: Work, logits: torch.Tensor, results: np.ndarray, scheduler: Scheduler) -> None:
         sequence = work.sequence
         sequence.computed, self.writer.cached_tokens = work.stop, sequence.cached_tokens or 0
         if not work.rows:
             return
         check_drawn(results[0]["token"])
         sequence.scored = len(sequence.tokens)
-        logprobs = torch.from_numpy(logits[0, : self.writer.vocabulary.size] - results[0]["log_total"])
+        logprobs = logits[work.first_row, : self.writer.vocabulary.size].cpu() - float(results[0]["log_total"])
         scores, seen = logprobs.clone(), torch.tensor(sequence.tokens.tolist())
         scores[seen[seen < len(scores)]] *= self.request.sampling.repetition_penalty
         path = self._paths[sequence]

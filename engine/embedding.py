@@ -26,12 +26,12 @@ class Embedding(Generation):
     def draw(self, sequence: Sequence, position: int, logits: int, width: int) -> Draw:
         return Draw(logits, width, 1)
 
-    def record(self, work: Work, logits: np.ndarray, results: np.ndarray, scheduler: Scheduler) -> None:
+    def record(self, work: Work, logits: torch.Tensor, results: np.ndarray, scheduler: Scheduler) -> None:
         sequence, mode, length = work.sequence, self._pooling.mode, len(self.request.prompt)
         sequence.computed, sequence.scored = work.stop, max(sequence.scored, work.stop)
         if not work.rows:
             return
-        rows = self._runner.hidden[work.first_row : work.first_row + work.rows].double()
+        rows = self._runner.hidden[work.first_row : work.first_row + work.rows].cpu().double()
         for position, row, result in zip(range(work.stop - work.rows, work.stop), rows, results, strict=True):
             check_drawn(result["token"])
             weight = {"mean": 1 / length, "weightedmean": 2 * (position + 1) / (length * (length + 1))}.get(mode, 1)

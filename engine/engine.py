@@ -95,7 +95,7 @@ class Engine:
             else None,
             "preemptions": parts.scheduler.preemptions,
             "memory": {
-                **(parts.memory.figures() if parts.memory else {"weight_bytes": parts.model.plan.weight_bytes}),
+                **parts.memory_figures(),
                 **{f"{name}_bytes": blocks * parts.block_bytes for name, blocks in kv.items()},
             },
         }

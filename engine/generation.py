@@ -30,8 +30,8 @@ class Generation(ABC):
         """What to draw from the `width` logits at an address, which follow the token at `position`."""
 
     @abstractmethod
-    def record(self, work: Work, logits: np.ndarray, results: np.ndarray, scheduler: Scheduler) -> None:
-        """Take the work's rows of logits, and what was drawn from each."""
+    def record(self, work: Work, logits: torch.Tensor, results: np.ndarray, scheduler: Scheduler) -> None:
+        """Take what was drawn from each of the work's rows. `logits` has all of the step's."""
 
 
 def check_drawn(token: int) -> None:
@@ -72,7 +72,7 @@ class TokenByToken(Generation):
         row: dict[str, Any] = {"logits": logits, "vocabulary": width, "choosable": choosable, "top_count": top_count}
         generated = position + 1 - len(self.request.prompt)
         if generated < 0:
-            return Draw(**row)
+            return Draw(**row, given=sequence.tokens[position + 1])
         noise = hashlib.blake2b(f"{self.request.sampling.seed} {generated}".encode(), digest_size=8).digest()
         return Draw(
             **row,
@@ -85,23 +85,23 @@ class TokenByToken(Generation):
             **self._early_bias if generated < self.request.min_tokens else self._bias,
         )
 
-    def record(self, work: Work, logits: np.ndarray, results: np.ndarray, scheduler: Scheduler) -> None:
+    def record(self, work: Work, logits: torch.Tensor, results: np.ndarray, scheduler: Scheduler) -> None:
         sequence, writer = work.sequence, self.writer
         confirmed = work.stop - work.drafts
         drafts = sequence.tokens[confirmed : work.stop]
         del sequence.tokens[confirmed : work.stop]
         sequence.computed, writer.cached_tokens = confirmed, sequence.cached_tokens or 0
-        for position, row, result in zip(range(work.stop - work.rows, work.stop), logits, results, strict=True):
-            check_drawn(token := int(result["token"]))
-            log_total = result["log_total"]
-            top = tuple((int(other), float(row[other] - log_total)) for other in result["top"][: result["listed"]])
+        for position, result in enumerate(results.tolist(), work.stop - work.rows):
+            token, _, logprob, listed, others, logprobs = result
+            check_drawn(token)
+            top = tuple(zip(others[:listed].tolist(), logprobs[:listed].tolist(), strict=True)) if listed else ()
             if position + 1 < len(self.request.prompt):
                 token, sequence.scored = sequence.tokens[position + 1], position + 1
-                writer.add_prompt_token(token, float(row[token] - log_total), top)
+                writer.add_prompt_token(token, logprob, top)
             elif not writer.max_tokens:
                 writer.finish("length")
             else:
-                writer.add(token, float(row[token] - log_total), top)
+                writer.add(token, logprob, top)
                 sequence.append(token)
                 sequence.computed = position + 1
                 # The next row is valid only if it was computed after this very token.

@@ -6,6 +6,8 @@ back once it shrinks. The budget is measured again as we go, since other program
 
 import time
 
+import torch
+
 from engine.blocks import BlockPool
 from engine.runners.runner import Runner
 from engine.speculation.sources import DraftModel
@@ -73,7 +75,7 @@ class MemoryKeeper:
             return False
         block = self._pool.grow_reserve(min(_WARM_BLOCKS, _WARM_BYTES // self._block_bytes))
         if block is not None:
-            self._runner.cache.blocks[block].zero_()
+            self._runner.cache.write(block, torch.zeros(1, dtype=torch.uint8))
         return block is not None
 
     def figures(self) -> dict[str, int | str]:

@@ -1,7 +1,9 @@
 """Moves cached blocks between the KV cache and the disk."""
 
+import torch
+
 from compute.jit import kernel_version
-from compute.kv_cache import KVCache
+from compute.kv_cache import PagedCache
 from configs.settings import Settings
 from engine.blocks import BlockPool
 from loaders.block_store import BlockStore
@@ -9,20 +11,27 @@ from loaders.tiers import LoadedModel
 
 
 class SavedBlocks:
-    def __init__(self, settings: Settings, model: LoadedModel, cache: KVCache, pool: BlockPool) -> None:
-        made_by = [kernel_version(), model.plan.tier, model.module.config.to_json_string(), *model.identity]
+    def __init__(self, settings: Settings, model: LoadedModel, cache: PagedCache, pool: BlockPool) -> None:
+        made_by = [
+            kernel_version(),
+            model.plan.tier,
+            str(model.gpu and model.gpu.dtype),
+            model.module.config.to_json_string(),
+            *model.identity,
+        ]
         self._store = BlockStore(settings.offload_folder, settings.prefix_cache_disk, "\n".join(made_by))
-        self._blocks, self._pool = cache.blocks.numpy(), pool
+        self._cache, self._pool = cache, pool
+        self._content = torch.empty(cache.block_bytes, dtype=torch.uint8)
         self._unsaved: dict[bytes, None] = {}  # oldest first
 
     def restore(self, key: bytes) -> int | None:
         """A block that the caller now uses, or None."""
         if key not in self._store or self._pool.available < 1:
             return None
-        block = self._pool.take()
-        if not self._store.read(key, self._blocks[block].data):
-            self._pool.give_back(block)
+        if not self._store.read(key, self._content.numpy().data):
             return None
+        block = self._pool.take()
+        self._cache.write(block, self._content)
         self._pool.publish(key, block)
         return block
 
@@ -38,5 +47,5 @@ class SavedBlocks:
             return False
         del self._unsaved[key := next(iter(self._unsaved))]
         if (block := self._pool.find(key)) is not None:
-            self._store.write(key, self._blocks[block].data)
+            self._store.write(key, self._cache.read(block).numpy().data)
         return True

@@ -3,15 +3,18 @@
 import logging
 import time
 
-from compute.sampling import Drawer
+import torch
+
 from engine.assembly import Assembly
 from engine.generation import Generation
 from engine.request import GenerationError
 from engine.scheduler import Step
 from engine.sequence import Sequence
 from loaders.errors import LoadError
+from loaders.plan import LEAST_STEP
 
 log = logging.getLogger("tierserve")
+_PATIENCE = 256  # good steps, before a step that ran out of memory may double again
 
 
 class Stepper:
@@ -19,7 +22,8 @@ class Stepper:
 
     def __init__(self, parts: Assembly) -> None:
         self._parts, self._scheduler = parts, parts.scheduler
-        self._drawer = Drawer(parts.scheduler.max_rows)
+        self._full_step = parts.scheduler.max_batch, parts.scheduler.max_tokens
+        self._steps_to_regrow = 0
         self.generations: dict[Generation, None] = {}  # oldest first
 
     def add(self, generation: Generation) -> None:
@@ -48,6 +52,8 @@ class Stepper:
             generation.writer.started_at = generation.writer.started_at or time.monotonic()
         try:
             self._run(step, owners)
+        except torch.OutOfMemoryError:
+            self._shrink(step, owners)
         except Exception as error:
             log.error("A step failed: %s", error, exc_info=not isinstance(error, LoadError))
             self._scheduler.discard_computed()
@@ -55,6 +61,8 @@ class Stepper:
             self.fail(
                 [g for g in active if g in self.generations], GenerationError(f"The model failed to run: {cause}")
             )
+        else:
+            self._regrow()
         # Checked after the weights were used and before anything is sent, so that no wrong text leaves.
         self._check_files()
         for generation in active:
@@ -82,9 +90,34 @@ class Stepper:
             pass
 
     def close(self) -> None:
-        for weights in (self._parts.model.cpu, self._parts.draft and self._parts.draft.weights):
+        for weights in (self._parts.model.held, self._parts.draft and self._parts.draft.weights):
             if weights:
                 weights.close()
+
+    def _shrink(self, step: Step, owners: dict[Sequence, Generation]) -> None:
+        """After a step that ran out of GPU memory. Only a request that does so alone, in a least step, fails."""
+        scheduler = self._scheduler
+        for work in step.works:
+            del work.sequence.tokens[work.stop - work.drafts : work.stop]
+        scheduler.discard_computed()
+        if len(step.works) == 1 and step.tokens <= LEAST_STEP:
+            self.fail(
+                [owners[step.works[0].sequence]], GenerationError("The GPU has too little memory for this request")
+            )
+            return
+        scheduler.max_batch, scheduler.max_tokens = max(len(step.works) // 2, 1), max(step.tokens // 2, LEAST_STEP)
+        self._steps_to_regrow = _PATIENCE
+        log.warning("Out of GPU memory: going on with %d sequences and %d tokens a step", *self._step_limits())
+
+    def _regrow(self) -> None:
+        self._steps_to_regrow -= 1
+        if self._steps_to_regrow == 0 and self._step_limits() != self._full_step:
+            doubled = (min(2 * now, full) for now, full in zip(self._step_limits(), self._full_step, strict=True))
+            self._scheduler.max_batch, self._scheduler.max_tokens = doubled
+            self._steps_to_regrow = _PATIENCE
+
+    def _step_limits(self) -> tuple[int, int]:
+        return self._scheduler.max_batch, self._scheduler.max_tokens
 
     def _prepare_draft(self) -> bool:
         draft, speculator = self._parts.draft, self._parts.speculator
@@ -104,13 +137,13 @@ class Stepper:
             self._parts.memory.settle(len(step.works), step.tokens, step.rows)
         if speculator:
             speculator.extend(step, owners)
-        logits = runner.run(step.works).numpy()
+        logits = runner.run(step.works).to(self._parts.drawer.device)
 
         rows = [
             (work.sequence, position) for work in step.works for position in range(work.stop - work.rows, work.stop)
         ]
-        width, address = logits.shape[1], logits.ctypes.data
-        results = self._drawer(
+        width, address = logits.shape[1], logits.data_ptr()
+        results = self._parts.drawer(
             [owners[s].draw(s, position, address + 4 * width * row, width) for row, (s, position) in enumerate(rows)]
         )
 
@@ -120,12 +153,11 @@ class Stepper:
             work.first_row, first = first, first + work.rows
             try:
                 if generation in self.generations:
-                    generation.record(work, logits[own], results[own], self._scheduler)
+                    generation.record(work, logits, results[own], self._scheduler)
             except GenerationError as error:
                 self.fail([generation], error)
         if speculator:
             speculator.review(step)
 
     def _check_files(self) -> None:
-        if self._parts.model.cpu:
-            self._parts.model.cpu.check_files()
+        self._parts.model.held.check_files()

@@ -53,7 +53,7 @@ class Adapter:
             f"The adapter {self.name} {reason}: merge it with PEFT's merge_and_unload, and serve that"
         )
 
-    def delta(self, path: str, module: Any) -> Delta:
+    def delta(self, path: str, module: Any, device: torch.device) -> Delta:
         pair, weight = self.pairs[path], module.weight
         if pair.keys() != {"A", "B"} or any(len(entry.shape) != 2 for entry in pair.values()):
             raise self.refusal(f"does not hold two matrices for {path}")
@@ -71,10 +71,8 @@ class Adapter:
             / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
             * float(getattr(module, "embed_scale", 1))
         )
-        down = (
-            pair["A"].read().T.float().to(weight.device).__getitem__ if is_table else _product(pair["A"], weight.device)
-        )
-        up = _product(pair["B"], weight.device)
+        down = pair["A"].read().T.float().to(device).__getitem__ if is_table else _product(pair["A"], device)
+        up = _product(pair["B"], device)
         return lambda x: up(down(x)) * scale
 
 
@@ -120,13 +118,16 @@ class Adapters:
                 raise CheckpointError(f"The adapter was made for another base model: {key} has another shape")
             setattr(module, name, torch.nn.Parameter(load(entry).to(before.device, before.dtype), requires_grad=False))
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Any, device_of: Callable[[torch.nn.Module], torch.device]) -> None:
         for name, adapter in self._adapters.items():
             for path in adapter.pairs:
                 module = self._module(model, adapter, path)
                 if module not in self._deltas:
                     module.register_forward_hook(lambda module, inputs, output: self.add(module, inputs[0], output))
-                self._deltas.setdefault(module, {})[name] = adapter.delta(path, module)
+                self._deltas.setdefault(module, {})[name] = adapter.delta(path, module, device_of(module))
+
+    def detach(self) -> None:
+        self._deltas = {}
 
     def changes(self, module: torch.nn.Module) -> bool:
         return module in self._deltas

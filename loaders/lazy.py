@@ -37,10 +37,11 @@ class LazyTensor(torch.Tensor):
 
     @staticmethod
     def __new__(
-        cls, weights: Weights, layers: Sequence[tuple[Entry, ...]], stacked: bool, flipped: bool = False
-    ) -> Any:
+        cls, weights: Weights, layers: Sequence[tuple[Entry, ...]], stacked: bool, flipped: bool = False,
+        device: torch.device | None = None,
+    ) -> Any:  # fmt: skip
         shape = (len(layers),) * stacked + StoredMatrix(layers[0], flipped).shape
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32)
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=device)
         tensor.weights, tensor.layers, tensor.flipped = weights, tuple(layers), flipped
         tensor.stacked = stacked
         return tensor
@@ -66,8 +67,10 @@ class LazyTensor(torch.Tensor):
 
     def times(self, x: torch.Tensor, *, transposed: bool) -> torch.Tensor:
         if self.stack is not None and self.weights.rehearsing:  # which experts a rehearsal picks is chance
-            for layer in self.stack.layers:
-                self.weights.enlist(StoredMatrix(layer, self.flipped != transposed, expert=True))
+            experts = [StoredMatrix(layer, self.flipped != transposed, expert=True) for layer in self.stack.layers]
+            for stored in experts:
+                self.weights.enlist(stored)
+                self.weights.stacks[stored] = experts[0]
         return self.weights.multiply(self.matrix(transposed=transposed), x)
 
     def numbers(self) -> torch.Tensor:
@@ -75,12 +78,18 @@ class LazyTensor(torch.Tensor):
             return self._real
         layers = [torch.cat([run.read().float() for run in layer]) for layer in self.layers]
         real = torch.stack(layers) if self.stacked else layers[0]
-        real = real.mT.contiguous() if self.flipped else real
+        real = (real.mT.contiguous() if self.flipped else real).to(self.device)
         self._real = real if real.nbytes <= _KEPT_BYTES else None
         return real
 
+    def alike(self, layers: Sequence[tuple[Entry, ...]], *, stacked: bool) -> LazyTensor:
+        return LazyTensor(self.weights, layers, stacked, self.flipped, self.device)
+
+    def on(self, device: torch.device) -> LazyTensor:
+        return LazyTensor(self.weights, self.layers, self.stacked, self.flipped, device)
+
     def derive(self, layers: Sequence[tuple[Entry, ...]], stacked: bool, flipped: bool) -> LazyTensor:
-        tensor = LazyTensor(self.weights, layers, stacked, flipped)
+        tensor = LazyTensor(self.weights, layers, stacked, flipped, self.device)
         tensor.stack = self if self.stacked and not stacked else self.stack
         return tensor
 
@@ -141,10 +150,14 @@ def _bmm(x: torch.Tensor, stack: Any) -> torch.Tensor | None:
     return torch.stack([stack.weights.multiply(stack.matrix(i, transposed=True), rows) for i, rows in enumerate(x)])
 
 
+def _grouped_mm(x: torch.Tensor, stack: LazyTensor, offs: torch.Tensor, **_: Any) -> torch.Tensor:
+    return stack.weights.grouped_products[stack.matrix(transposed=True)](x, offs)
+
+
 def _embedding(table: LazyTensor, indices: torch.Tensor, *_: Any) -> torch.Tensor | None:
     if table.flipped or len(table.layers[0]) > 1 or not indices.numel():
         return None
-    return table.layers[0][0].read_rows(indices.flatten().tolist()).float().view(*indices.shape, -1)
+    return table.weights.look_up(table.matrix(), indices)
 
 
 def _same(tensor: LazyTensor) -> LazyTensor:
@@ -192,14 +205,14 @@ def _alike(tensors: Sequence[Any]) -> bool:
 def _stack(tensors: Sequence[Any], dim: int = 0) -> LazyTensor | None:
     if not _alike(tensors) or dim != 0 or len({t.shape for t in tensors}) > 1 or tensors[0].ndim != 2:
         return None
-    return LazyTensor(tensors[0].weights, [tensor.layers[0] for tensor in tensors], True, tensors[0].flipped)
+    return tensors[0].alike([tensor.layers[0] for tensor in tensors], stacked=True)
 
 
 def _cat(tensors: Sequence[Any], dim: int = 0) -> LazyTensor | None:
     if not _alike(tensors) or not _is_stored_rows(tensors[0], dim):
         return None
     layers = [sum(runs, ()) for runs in zip(*(tensor.layers for tensor in tensors), strict=True)]
-    return LazyTensor(tensors[0].weights, layers, tensors[0].stacked, tensors[0].flipped)
+    return tensors[0].alike(layers, stacked=tensors[0].stacked)
 
 
 def _equal(first: Any, second: Any) -> bool | None:
@@ -213,6 +226,7 @@ def _equal(first: Any, second: Any) -> bool | None:
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     torch.addmm: _addmm,
+    torch._grouped_mm: _grouped_mm,
     **dict.fromkeys((torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__), _matmul),
 }
 _OPERATORS: dict[Any, Callable[..., Any]] = {

@@ -11,7 +11,8 @@ from functools import partial
 from itertools import accumulate
 
 from loaders.progress import track
-from loaders.read_ahead import AHEAD, ReadAhead
+from loaders.read_ahead import ReadAhead
+from loaders.ring import AHEAD
 from loaders.stored import CHUNK_BYTES, Chunk
 
 _GOLDEN = (5**0.5 - 1) / 2

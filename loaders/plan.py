@@ -14,14 +14,15 @@ from configs.settings import Settings, Tier
 from loaders.budget import Budget
 from loaders.checkpoint import Header
 from loaders.errors import in_units
-from loaders.read_ahead import AHEAD
-from loaders.repack import choose_recipe
+from loaders.repack import choose_recipe, is_router
+from loaders.ring import AHEAD
 from loaders.stored import CHUNK_BYTES
 
 LEAST_CONTEXT = 16 * BLOCK  # tokens of KV without which we do not start
 LEAST_STEP = 32  # tokens
 _LOADING_BYTES = 128 << 20  # the tokenizer, the model's code and compiled kernels, which come after the plan
-_GPU_SHARE = 0.85  # of free memory, for weights; the rest is for the KV cache and activations
+GPU_SHARE = 0.85  # of free memory, for weights; the rest is for the KV cache and activations
+LEAST_GPU_BYTES = 384 << 20  # for weights to stream through
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,26 @@ class Gpu:
     name: str
     free_bytes: int
     has_bf16: bool
+    device: torch.device
+    has_triton: bool = True  # whether our kernels compile for it
+
+
+def gpu_room(device: torch.device, limit: int | None) -> int:
+    """Bytes that tensors may yet take. A limit counts those that we hold already."""
+    try:
+        free: int = torch.cuda.mem_get_info(device)[0]
+    except RuntimeError:  # the card is too full even to be opened, or is another program's alone
+        return 0
+    return free if limit is None else min(free, limit - torch.cuda.memory_reserved(device))
 
 
 def find_gpus(limit: int | None) -> list[Gpu]:
-    return [
-        Gpu(
-            torch.cuda.get_device_name(index),
-            min(torch.cuda.mem_get_info(index)[0], limit or 1 << 62),
-            torch.cuda.get_device_capability(index) >= (8, 0),
-        )
-        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    ]
+    gpus = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        device, recent = torch.device("cuda", index), torch.cuda.get_device_capability(index) >= (8, 0)
+        if (room := gpu_room(device, limit)) > 0:
+            gpus.append(Gpu(torch.cuda.get_device_name(index), room, recent, device, recent and not torch.version.hip))
+    return gpus
 
 
 @dataclass(frozen=True)
@@ -104,19 +114,29 @@ def plan_tiers(
 
 def _plan_gpu(tier: Tier, headers: Sequence[Header], shape: Shape, gpus: Sequence[Gpu]) -> TierPlan:
     if not gpus:
-        return TierPlan(tier, False, "no CUDA GPU")
+        return TierPlan(tier, False, "no CUDA GPU with free memory" if torch.cuda.is_available() else "no CUDA GPU")
     if tier == "gpu-int8" and not importlib.util.find_spec("bitsandbytes"):
         return TierPlan(tier, False, "bitsandbytes is not installed")
+    has_head, size = any("lm_head" in header.name for header in headers), 0
+    for header in headers:
+        if not _is_read_by_row(header, shape, has_head):
+            size += header.count * (2 if tier == "gpu-fp16" or stays_16_bit(header, shape.vocabulary) else 1)
+    room = int(sum(gpu.free_bytes for gpu in gpus) * GPU_SHARE)
+    offloaded = tier == "gpu-fp16" and LEAST_GPU_BYTES <= room < size
+    reason = (
+        f"{in_units(size)} of weights, {in_units(room)} of GPU memory for them" + "; the rest is offloaded" * offloaded
+    )
+    return TierPlan(tier, size <= room or offloaded, reason, size, room, 2 * shape.kv_numbers)
 
-    def is_quantised(header: Header) -> bool:  # bitsandbytes leaves embeddings, the head and experts alone
-        plain = len(header.shape) == 2 and header.shape[0] != shape.vocabulary and not _is_expert(header)
-        return tier == "gpu-int8" and plain
 
-    size = sum(header.count * (1 if is_quantised(header) else 2) for header in headers)
-    room = int(sum(gpu.free_bytes for gpu in gpus) * _GPU_SHARE)
-    fits, sizes = size <= room, f"{in_units(size)} of weights, {in_units(room)} of GPU memory for them"
-    reason = sizes if fits or tier == "gpu-int8" else f"{sizes}; the rest is offloaded"
-    return TierPlan(tier, fits or tier == "gpu-fp16", reason, size, room, 2 * shape.kv_numbers)
+def stays_16_bit(header: Header, vocabulary: int) -> bool:
+    """On the 8-bit GPU tier."""
+    return header.shape[:1] == (vocabulary,) or is_router(header)
+
+
+def _is_read_by_row(header: Header, shape: Shape, has_head: bool) -> bool:
+    is_table = re.search(r"embed(?!_out)|\bw[tp]e\b", header.name) and len(header.shape) == 2
+    return bool(is_table) and not (shape.tied and not has_head and header.shape[0] == shape.vocabulary)
 
 
 def _is_expert(header: Header) -> bool:
@@ -127,9 +147,8 @@ def _plan_cpu(tier: Tier, headers: Sequence[Header], shape: Shape, budget: Budge
     plan = TierPlan(tier, True, "", kv_token_bytes=shape.kv_numbers * (4 if tier == "cpu-fp32" else 2))
     has_head, small_bytes = any("lm_head" in header.name for header in headers), 0
     for header in headers:
-        is_table = re.search(r"embed(?!_out)|\bw[tp]e\b", header.name) and len(header.shape) == 2
-        if is_table and not (shape.tied and not has_head and header.shape[0] == shape.vocabulary):
-            continue  # read by row
+        if _is_read_by_row(header, shape, has_head):
+            continue
         if header.dtype not in FLOAT_TYPES or len(header.shape) not in (2, 3):
             small_bytes += 4 * header.count
             continue

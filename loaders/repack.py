@@ -38,11 +38,14 @@ _INT8 = Recipe("int8", 8.25, panels.Panels(WITH_INT8), panels.encode_int8)
 _INT4 = Recipe("int4", 4.3, panels.Panels(WITH_INT8), panels.encode_int4)
 
 
+def is_router(header: Header) -> bool:
+    """No tier quantises one: it is tiny, and a small error in it picks another expert."""
+    return header.name.removesuffix(".weight").endswith(("gate", "router", "router.layer"))
+
+
 def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bool = False) -> Recipe | None:
     """How a tier holds a matrix, or None for as it is stored."""
-    # A router is tiny, and a small error in it picks another expert.
-    router = header.name.removesuffix(".weight").endswith(("gate", "router", "router.layer"))
-    if tier == "cpu-fp32" or (tier == "cpu-bf16" and not HAS_BF16) or router:
+    if tier == "cpu-fp32" or (tier == "cpu-bf16" and not HAS_BF16) or is_router(header):
         packable = header.dtype == torch.bfloat16 and not transposed and header.shape[-2] >= PANEL
         return LOSSLESS if packable else None
     if tier == "cpu-bf16":
@@ -71,7 +74,7 @@ class Repacker:
         self.lossless = all(recipe is LOSSLESS for recipe in self._recipes.values())
         self.name = "lossless 12-bit" if self.lossless else tier.removeprefix("cpu-")
         self.size = int(sum(s.shape[0] * s.shape[1] * recipe.bits / 8 for s, recipe in self._recipes.items()))
-        names = [f"{_name(stored, rows)} {self._recipes[stored].name}" for stored, rows in self._pieces]
+        names = [f"{stored.piece_name(rows)} {self._recipes[stored].name}" for stored, rows in self._pieces]
         identity = [f"{_LAYOUT_VERSION} {LANES}", *identity, *names]
         self._cache = WeightCache(self._folder, settings.offload_size, identity)
 
@@ -95,7 +98,7 @@ class Repacker:
     def apply(self, repacked: Repacked) -> None:
         for stored, recipe in self._recipes.items():
             outputs, inputs = stored.shape
-            chunks = [Chunk(rows, range(inputs), *repacked[_name(stored, rows)]) for rows in _cuts(stored)]
+            chunks = [Chunk(rows, range(inputs), *repacked[stored.piece_name(rows)]) for rows in _cuts(stored)]
             self._weights.matrices[stored] = Matrix(outputs, inputs, recipe.format, chunks)
         self._weights.edition += 1
 
@@ -106,7 +109,7 @@ class Repacker:
         for stored, rows in pieces:
             if rows.start == 0:
                 recipe = _INT8 if self._recipes[stored] is _INT4 and _has_spike(stored) else self._recipes[stored]
-            yield _name(stored, rows), *recipe.encode(stored.read(rows))
+            yield stored.piece_name(rows), *recipe.encode(stored.read(rows))
         for file in self._files:  # or a mix of old and new weights would be kept under the old name
             file.check_unchanged()
 
@@ -123,7 +126,3 @@ def _has_spike(stored: StoredMatrix) -> bool:
 
 def _cuts(stored: StoredMatrix) -> Iterator[range]:
     return cut_rows(stored.shape[0], 2 * stored.shape[0] * stored.shape[1])
-
-
-def _name(stored: StoredMatrix, rows: range) -> str:
-    return f"{stored.name} {stored.runs[0].offset} {stored.shape} {stored.transposed:d} {rows.start}:{rows.stop}"

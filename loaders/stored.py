@@ -16,9 +16,9 @@ CHUNK_BYTES = 8 << 20
 _ROW_MULTIPLE = 64  # whole tiles for every format
 
 
-def cut_rows(rows: int, size: int) -> Iterator[range]:
-    """Even runs of about CHUNK_BYTES at most, for `rows` that take `size` bytes in all."""
-    height = -(-rows // -(-size // CHUNK_BYTES))
+def cut_rows(rows: int, size: int, chunk_bytes: int = 0) -> Iterator[range]:
+    """Even runs of about a chunk's bytes at most, for `rows` that take `size` bytes in all."""
+    height = -(-rows // -(-size // (chunk_bytes or CHUNK_BYTES)))
     height += -height % _ROW_MULTIPLE
     return (range(top, min(top + height, rows)) for top in range(0, rows, height))
 
@@ -53,6 +53,9 @@ class StoredMatrix:
     @property
     def name(self) -> str:
         return self.runs[0].name
+
+    def piece_name(self, outputs: range) -> str:
+        return f"{self.name} {self.runs[0].offset} {self.shape} {self.transposed:d} {outputs.start}:{outputs.stop}"
 
     def stored_rows(self, start: int, stop: int) -> tuple[Entry, ...]:
         parts, top = [], 0

@@ -2,38 +2,53 @@
 
 import gc
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from configs.settings import Settings
 from loaders.adapters import Adapters
-from loaders.budget import Limits
+from loaders.budget import Budget, Limits
 from loaders.checkpoint import Checkpoint
 from loaders.cpu_tier import CpuModel
-from loaders.errors import CapacityError
-from loaders.gpu_tier import load_on_gpu
+from loaders.errors import CapacityError, first_line
+from loaders.gpu_tier import GpuModel
+from loaders.lazy_model import LazyModel
 from loaders.model import load_config, load_tokenizer
 from loaders.plan import Shape, TierPlan, find_gpus, plan_tiers
 from loaders.source import Source
 
 log = logging.getLogger("tierserve")
 _DEFAULT_CONTEXT = 32768  # for models that state none
+_SERVING_BYTES = 1 << 30  # of RAM that a GPU tier leaves unpinned, for CUDA's libraries, loading and requests
+Served = TypeVar("Served")
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     source: Source
-    module: Any
+    held: LazyModel
     tokenizer: Any
     generation_config: dict[str, Any]
     shape: Shape
     plan: TierPlan
     passed_over: dict[str, str]  # why, for each earlier tier
-    cpu: CpuModel | None
     adapters: Adapters
     identity: list[str]  # changes whenever the weights may have
+
+    @property
+    def module(self) -> Any:
+        return self.held.module
+
+    @property
+    def cpu(self) -> CpuModel | None:
+        return self.held if isinstance(self.held, CpuModel) else None
+
+    @property
+    def gpu(self) -> GpuModel | None:
+        return self.held if isinstance(self.held, GpuModel) else None
 
     @property
     def context(self) -> int:
@@ -55,7 +70,12 @@ class LoadedModel:
         return min(self.shape.vocabulary, len(self.tokenizer))
 
 
-def load(settings: Settings, limits: Limits) -> LoadedModel:
+def _ram_for_weights(budget: Budget) -> int:
+    return budget.usable - budget.private - _SERVING_BYTES
+
+
+def load(settings: Settings, limits: Limits, finish: Callable[[LoadedModel], Served]) -> Served:
+    """`finish` takes the rest of the memory that serving needs, so that a tier can still hand over if it runs out."""
     named = Source(settings)
     source = named.base()
     config, adapters = load_config(source), Adapters(named)
@@ -68,35 +88,34 @@ def load(settings: Settings, limits: Limits) -> LoadedModel:
     generation_config = source.read_json("generation_config.json") | named.read_json("generation_config.json")
 
     passed_over: dict[str, str] = {}
+    identity = checkpoint.identity + adapters.identity
+
+    def attempt(plan: TierPlan) -> Served:
+        if not plan.usable:
+            raise CapacityError(plan.reason)
+        held: LazyModel = (
+            GpuModel(source, config, checkpoint, plan, gpus, _ram_for_weights(budget), adapters)
+            if plan.tier.startswith("gpu")
+            else CpuModel(source, config, checkpoint, plan.tier, plan.room_bytes, adapters)
+        )
+        adapters.attach(held.module, held.device_of)
+        return finish(
+            LoadedModel(named, held, tokenizer, generation_config, shape, plan, passed_over, adapters, identity)
+        )
+
     for plan in plans:
+        # CUDA and bitsandbytes report a full card, or a back end that cannot run, as one of these.
+        failures = (CapacityError, RuntimeError, ImportError) if plan.tier.startswith("gpu") else (CapacityError,)
         try:
-            if not plan.usable:
-                raise CapacityError(plan.reason)
-            if plan.tier.startswith("gpu"):
-                cpu, module = None, load_on_gpu(source, config, checkpoint, plan, gpus, budget.usable - budget.private)
-                adapters.replace_saved(module, lambda entry: entry.read())
-            else:
-                cpu = CpuModel(source, config, checkpoint, plan.tier, plan.room_bytes, adapters)
-                module = cpu.module
-            adapters.attach(module)
-        except CapacityError as error:
-            passed_over[plan.tier] = str(error)
+            served = attempt(plan)
+        except failures as error:
+            passed_over[plan.tier] = first_line(error)
         else:
             for tier, reason in passed_over.items():
                 log.info("Passed over %s: %s", tier, reason)
             log.info("Tier %s: %s", plan.tier, plan.reason)
-            return LoadedModel(
-                named,
-                module,
-                tokenizer,
-                generation_config,
-                shape,
-                plan,
-                passed_over,
-                cpu,
-                adapters,
-                checkpoint.identity + adapters.identity,
-            )
+            return served
+        adapters.detach()
         if gpus:
             gc.collect()
             torch.cuda.empty_cache()

@@ -26,11 +26,11 @@ def save_adapter(base, folder, tokens=None, **options):
     return folder, model.eval()
 
 
-def assert_follows(model, reply, prompt):
+def assert_follows(model, reply, prompt, tolerance=1e-3):
     tokens = [*prompt, *(token.id for token in reply.tokens)]
     expected = model(input_ids=torch.tensor([tokens])).logits[0, :-1].log_softmax(1)[range(len(tokens) - 1), tokens[1:]]
     found = [token.logprob for token in (*reply.prompt[1:], *reply.tokens)]
-    assert found == pytest.approx(expected[-len(found) :].tolist(), abs=1e-3)
+    assert found == pytest.approx(expected[-len(found) :].tolist(), abs=tolerance)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "phi3", "gpt2", "cohere", "bloom"])

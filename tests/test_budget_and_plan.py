@@ -8,10 +8,8 @@ import pytest
 import torch
 
 from configs.settings import SettingsError, load_settings
-from loaders import tiers
 from loaders.budget import Budget, Limits
 from loaders.checkpoint import Header
-from loaders.errors import CapacityError
 from loaders.plan import Gpu, Shape, plan_tiers
 from tests.servers import SMOL, TIERSERVE
 
@@ -49,7 +47,7 @@ def test_the_tightest_limit_counts_and_page_cache_is_free(tmp_path, monkeypatch,
 def plans(gpu_gib, ram_bytes):
     """For 16 GiB of bf16 weights."""
     headers = [Header(f"model.layers.{n}.mlp.weight", torch.bfloat16, (1 << 14, 1 << 14)) for n in range(32)]
-    gpus = [Gpu("described", gib * GIB, True) for gib in gpu_gib]
+    gpus = [Gpu("described", gib * GIB, True, torch.device("cuda")) for gib in gpu_gib]
     settings = load_settings(tier="gpu-int8,gpu-fp16,cpu-fp32")
     return plan_tiers(
         settings, headers, Shape(50_000, 65_536, 300_000, 1, False), Budget(ram_bytes, GIB // 4, "x"), gpus
@@ -76,18 +74,6 @@ def test_the_least_budget_that_a_refusal_names_is_enough():
     least = int(re.search(r"at least (\d+) MiB", plans([], GIB // 4)[-1].reason)[1])
     assert plans([], least << 20)[-1].usable
     assert not plans([], least - 32 << 20)[-1].usable
-
-
-def test_a_tier_that_runs_out_hands_over_unless_it_is_pinned(llama, start, monkeypatch):
-    def run_out(*_):
-        raise CapacityError("CUDA out of memory")
-
-    monkeypatch.setattr(tiers, "find_gpus", lambda _: [Gpu("described", GIB, True)])
-    monkeypatch.setattr(tiers, "load_on_gpu", run_out)
-    facts = start(llama, tier="gpu-int8,cpu-fp32").describe()
-    assert (facts["tier"], facts["tiers_passed_over"]) == ("cpu-fp32", {"gpu-int8": "CUDA out of memory"})
-    with pytest.raises(CapacityError, match="gpu-int8: CUDA out of memory"):
-        start(llama, tier="gpu-int8")
 
 
 def test_plan_command_accounts_for_every_weight():

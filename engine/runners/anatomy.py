@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from compute.attention import AttentionOptions
 from engine.runners.packed import UnsupportedError
+from loaders.adapters import Adapters
 from loaders.lazy import LazyTensor
 from loaders.stored import StoredMatrix
 
@@ -39,6 +40,11 @@ class Projection:
     @property
     def inputs(self) -> int:
         return self.matrices[0].shape[1]
+
+    def adapt(self, adapters: Adapters, x: torch.Tensor, y: torch.Tensor) -> None:
+        """Add the step's adapters' parts to y, the product of x."""
+        for module, output in zip(self.modules, y.split([m.shape[0] for m in self.matrices], 1), strict=True):
+            adapters.add(module, x, output)
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,11 @@ class Anatomy:
     head: Projection
     logit_divisor: float
     logit_softcap: float
+
+    @property
+    def dense(self) -> bool:
+        """Whether none of the model's own code runs within a layer."""
+        return all(isinstance(layer.mlp, Mlp) for layer in self.layers)
 
 
 def read_anatomy(model: Any, calls: list[tuple[Any, AttentionOptions]]) -> Anatomy:

@@ -31,5 +31,5 @@ class Caller:
         hidden = _hidden.get()
         _hidden.set(None)
         whole = isinstance(hidden, torch.Tensor) and hidden.shape[:2] == inputs["input_ids"].shape
-        kept = hidden[0, rows].float().cpu() if whole and hidden is not None else torch.empty(len(logits), 0)
-        return logits.float().cpu().contiguous(), kept, output
+        kept = hidden[0, rows].float() if whole and hidden is not None else logits[:, :0]
+        return logits.float().contiguous(), kept, output

@@ -12,12 +12,11 @@ from compute.matrix import project
 from compute.pages import Pages
 from compute.program import Pointer, Program, Stage
 from engine.runners.anatomy import Anatomy, Layer, Mlp, Normaliser, Projection
+from engine.runners.angles import Angles
 from engine.runners.runner import PackedStep, Runner
 from engine.sequence import Work
 from loaders.adapters import Adapters
 from loaders.weights import Weights
-
-_ANGLE_PAGE = 256  # positions computed at once, always the same ones, so that their bits never vary
 
 
 class _Buffer(Pointer):
@@ -31,31 +30,6 @@ class _Buffer(Pointer):
 
     def view(self, rows: int, width: int) -> torch.Tensor:
         return self._floats.as_strided((rows, width), (width, 1))
-
-
-class _Angles(Pointer):
-    """[positions, cosines | sines] from the model's own rotary module, grown as sequences get longer."""
-
-    def __init__(self, module: torch.nn.Module, arguments: tuple[str, ...], positions: range) -> None:
-        super().__init__()
-        self._module, self._arguments, self._positions = module, arguments, positions
-        self._table = self._page(0)
-        self.pairs = self._table.shape[1] // 2
-        self.aim(self._table)
-
-    def reach(self, stop: int) -> None:
-        if stop > len(self._table):
-            pages = [self._page(start) for start in range(len(self._table), stop, _ANGLE_PAGE)]
-            self._table = torch.cat([self._table, *pages])
-            self.aim(self._table)
-
-    def _page(self, start: int) -> torch.Tensor:
-        # Positions past the context would make a dynamic module rescale, for good.
-        positions = (torch.arange(_ANGLE_PAGE) + self._positions[start]).clamp(max=self._positions[-1])
-        cosines, sines = (half[0] for half in self._module(torch.empty(0), positions[None], *self._arguments))
-        pairs = sines.shape[1] // 2
-        repeated = sines[:, :pairs].equal(sines[:, pairs:])
-        return torch.cat([cosines[:, :pairs], sines[:, :pairs]] if repeated else [cosines, sines], 1)
 
 
 class FusedRunner(Runner):
@@ -77,7 +51,7 @@ class FusedRunner(Runner):
         self._adapters = adapters
         layers, self._width = anatomy.layers, anatomy.head.inputs
         mlps = [layer.mlp for layer in layers if isinstance(layer.mlp, Mlp)]
-        self.invariant = len(mlps) == len(layers)
+        self.invariant = anatomy.dense
 
         wide = max(projection.outputs for projection in [layer.qkv for layer in layers] + [mlp.up for mlp in mlps])
         inner = max(projection.inputs for projection in [layer.out for layer in layers] + [mlp.down for mlp in mlps])
@@ -86,7 +60,7 @@ class FusedRunner(Runner):
         self._operand = _Buffer(max_tokens, max(inner, self._width) * 5 // 4 + 64)  # fp32, padding and tails
         self._logits = _Buffer(max_rows, anatomy.head.outputs)
         kinds = {layer.rotary for layer in layers if layer.rotary is not None}
-        self._angles = {kind: _Angles(anatomy.rotary, kind, positions) for kind in kinds if anatomy.rotary}
+        self._angles = {kind: Angles(anatomy.rotary, kind, positions) for kind in kinds if anatomy.rotary}
         self._build()
 
     def _build(self) -> None:
@@ -188,9 +162,7 @@ class FusedRunner(Runner):
 
     @staticmethod
     def _adapt(adapters: Adapters, projection: Projection, x: _Buffer, y: _Buffer, tokens: int) -> None:
-        outputs = y.view(tokens, projection.outputs).split([matrix.shape[0] for matrix in projection.matrices], 1)
-        for module, output in zip(projection.modules, outputs, strict=True):
-            adapters.add(module, x.view(tokens, projection.inputs), output)
+        projection.adapt(adapters, x.view(tokens, projection.inputs), y.view(tokens, projection.outputs))
 
     def _rehearse(self, projection: Projection, x: _Buffer, y: _Buffer, tokens: int) -> None:
         products = [self._weights.multiply(stored, x.view(tokens, projection.inputs)) for stored in projection.matrices]

@@ -30,7 +30,7 @@ def in_lockstep(passes: Sequence[Callable[[], Result]], weights: Weights) -> lis
             stored: StoredMatrix = min((latest[c][0] for c in live), key=lambda waited: order.get(waited, -1))
             group = {coroutine: latest[coroutine][1] for coroutine in live if latest[coroutine][0] == stored}
             rows = [x.reshape(-1, x.shape[-1]) for x in group.values()]
-            products = weights.matrices[stored](torch.cat(rows)).split([len(own) for own in rows])
+            products = weights.product(stored, torch.cat(rows)).split([len(own) for own in rows])
             for (coroutine, x), y in zip(group.items(), products, strict=True):
                 latest[coroutine] = coroutine.switch(y.view(*x.shape[:-1], y.shape[-1]))
     finally:

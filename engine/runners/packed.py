@@ -49,12 +49,17 @@ AttentionMaskInterface.register(NAME, _describe_mask)
 
 
 @contextmanager
-def _attending(attend: _Attend) -> Iterator[None]:
+def attending(attend: _Attend) -> Iterator[None]:
     token = _attend.set(attend)
     try:
         yield
     finally:
         _attend.reset(token)
+
+
+def side_by_side(*parts: torch.Tensor) -> torch.Tensor:
+    """From [1, heads, tokens, size] each to fp32 [tokens, all their numbers]."""
+    return torch.cat([part[0].transpose(0, 1).flatten(1) for part in parts], 1).float()
 
 
 def trace_attention(model: Any) -> list[tuple[Any, AttentionOptions]]:
@@ -75,7 +80,7 @@ def trace_attention(model: Any) -> list[tuple[Any, AttentionOptions]]:
         calls.append((module, AttentionOptions(heads, scale, mask.window, softcap, sinks)))
         return torch.zeros(1, query.shape[2], heads.queries, heads.value_size)
 
-    with _attending(note):
+    with attending(note):
         Caller(model)(1, input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
     if not calls:
         raise UnsupportedError("it does not use transformers' attention interface")
@@ -103,13 +108,13 @@ class PackedRunner(Runner):
 
         def attend(_module: Any, query: Any, key: Any, value: Any, *_: Any) -> torch.Tensor:
             out = torch.empty(1, len(step.tokens), query.shape[1], value.shape[3])
-            self._qkv.aim(torch.cat([part[0].transpose(0, 1).flatten(1) for part in (query, key, value)], 1).float())
+            self._qkv.aim(side_by_side(query, key, value))
             self._out.aim(out)
             next(programs).run(len(step.tokens))
             return out
 
         inputs = {"input_ids": torch.tensor([step.tokens]), "position_ids": torch.tensor([step.positions])}
-        with _attending(attend):
+        with attending(attend):
             logits, self.hidden, _ = self._model(torch.tensor(step.rows or [0]), use_cache=False, **inputs)
         return logits[: len(step.rows)]
 

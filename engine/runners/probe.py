@@ -3,7 +3,6 @@
 import logging
 from array import array
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -11,7 +10,7 @@ import torch
 
 from compute.attention import AttentionOptions
 from compute.floats import FP32
-from compute.kv_cache import KVCache
+from compute.kv_cache import BLOCK, KVCache
 from engine.runners import packed
 from engine.runners.anatomy import Anatomy, read_anatomy
 from engine.runners.fused import FusedRunner
@@ -20,6 +19,7 @@ from engine.runners.packed import PackedRunner, UnsupportedError
 from engine.runners.runner import Runner
 from engine.sequence import Sequence, Work
 from loaders.errors import CheckpointError, first_line
+from loaders.plan import Shape
 from loaders.tiers import LoadedModel
 from loaders.weights import Weights
 
@@ -39,17 +39,22 @@ class RunnerSizes:
 
 @dataclass
 class Findings:
+    usual_attention: str  # the implementation that the general runner needs
     anatomy: Anatomy | None = None  # where the fused runner serves
     attention: list[AttentionOptions] | None = None  # where the packed one does too
+    attending: list[torch.nn.Module] = field(default_factory=list)  # the module behind each of those
     continuation: Continuation = "many tokens"  # for the general one
     passed_over: dict[str, str] = field(default_factory=dict)  # why, for each faster runner
 
+    def own_block_bytes(self, shape: Shape) -> int:
+        """What a block's worth of tokens takes where the model keeps its own fp32 state."""
+        whole_prompts = self.continuation != "many tokens"  # such a model takes a prompt in one call
+        return BLOCK * (4 * shape.kv_numbers + shape.activation_bytes * whole_prompts)
+
     def runner(self, model: LoadedModel, sizes: RunnerSizes, new_cache_type: int | None = None) -> Runner:
-        """With no type for a new cache, it uses the one in `sizes`."""
-        if self.attention is None or not model.cpu:
-            return GeneralRunner(
-                model.module, self.continuation, model.cpu.weights if model.cpu else None, model.adapters
-            )
+        """For a CPU tier. With no type for a new cache, it uses the one in `sizes`."""
+        if self.attention is None:
+            return GeneralRunner(model.module, self.continuation, model.held.weights, model.adapters)
         heads = [layer.heads for layer in self.attention]
         cache = sizes.cache if new_cache_type is None else KVCache(heads, new_cache_type, sizes.blocks)
         assert cache
@@ -57,7 +62,7 @@ class Findings:
             return PackedRunner(model.module, self.attention, cache, 0, model.adapters)
         return FusedRunner(
             self.anatomy,
-            model.cpu.weights,
+            model.held.weights,
             cache,
             sizes.max_tokens,
             sizes.max_rows,
@@ -66,13 +71,12 @@ class Findings:
         )
 
 
-def probe(model: Any, weights: Weights | None, context: int, vocabulary: int) -> Findings:
+def probe(model: Any, weights: Weights, context: int, vocabulary: int) -> Findings:
     """Leaves the model set to the attention that the chosen runner needs."""
-    findings = Findings()
     tokens = torch.randint(vocabulary, (2, _LENGTH), generator=torch.Generator().manual_seed(0))
     config = model.config.get_text_config()
     # SDPA cannot cap scores.
-    usual = "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
+    findings = Findings("eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation)
 
     def passes(name: str, attempt: Callable[[], None]) -> bool:
         try:
@@ -82,17 +86,14 @@ def probe(model: Any, weights: Weights | None, context: int, vocabulary: int) ->
             log.debug("Passed over the %s runner", name, exc_info=True)
         return name not in findings.passed_over
 
-    with weights.rehearsal() if weights else nullcontext():
-        if weights and passes("packed", lambda: _probe_packed(model, weights, tokens, context, findings, passes)):
+    with weights.rehearsal():
+        if passes("packed", lambda: _probe_packed(model, weights, tokens, context, findings, passes)):
             return findings
-        _use_attention(model, usual)
-        expected = torch.stack(
-            [model(input_ids=row[None].to(model.device), use_cache=False).logits[0] for row in tokens]
-        )
-        tolerance = 1e-3 if weights else 0.1  # real 8- and 16-bit weights are noisier than stand-ins
+        use_attention(model, findings.usual_attention)
+        expected = torch.stack([model(input_ids=row[None], use_cache=False).logits[0] for row in tokens])
         for findings.continuation in get_args(Continuation):
             runner = GeneralRunner(model, findings.continuation)
-            if passes(findings.continuation, lambda: _compare(runner, tokens, expected, tolerance)):  # noqa: B023
+            if passes(findings.continuation, lambda: _compare(runner, tokens, expected, 1e-3)):  # noqa: B023
                 return findings
     raise CheckpointError(f"Cannot serve {config.model_type} models: {findings.passed_over['nothing']}")
 
@@ -104,10 +105,10 @@ def _probe_packed(
     if not model._can_set_attn_implementation():
         raise UnsupportedError("it does not use transformers' attention interface")
     shift = max(0, context - _LENGTH)  # some models treat far positions differently
-    _use_attention(model, "eager")
+    use_attention(model, "eager")
     positions = (torch.arange(_LENGTH) + shift).expand_as(tokens)
     expected = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
-    _use_attention(model, packed.NAME)
+    use_attention(model, packed.NAME)
     calls = packed.trace_attention(model)
     layers = [options for _, options in calls]
     cache = KVCache([layer.heads for layer in layers], FP32, len(tokens))
@@ -121,10 +122,10 @@ def _probe_packed(
 
     if not passes("fused", fuse):
         _compare(PackedRunner(model, layers, cache, shift), tokens, expected)
-    findings.attention = layers
+    findings.attention, findings.attending = layers, [module for module, _ in calls]
 
 
-def _use_attention(model: Any, name: str) -> None:
+def use_attention(model: Any, name: str) -> None:
     if model._can_set_attn_implementation():
         model.set_attn_implementation(name)
 
@@ -138,7 +139,6 @@ def _compare(runner: Runner, tokens: torch.Tensor, expected: torch.Tensor, toler
             Work(sequence, *span, rows=span[1] - span[0]) for sequence, span in zip(sequences, spans, strict=False)
         ]
         wanted = torch.cat([logits[work.start : work.stop] for logits, work in zip(expected, works, strict=False)])
-        wanted = wanted.float().cpu()
         error = (runner.run(works) - wanted).norm() / wanted.norm()
         if not error <= tolerance:
             raise UnsupportedError(f"its logits come out {error:.1e} away from the model's own")

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 
 import torch
 
-from compute.kv_cache import KVCache
+from compute.kv_cache import PagedCache
 from engine.sequence import Work
 from loaders.adapters import Adapters
 
 
 class Runner(ABC):
     name: str
-    cache: KVCache | None = None  # None where each sequence keeps the model's own state
+    cache: PagedCache | None = None  # None where each sequence keeps the model's own state
     hidden: torch.Tensor  # the decoder's output for the last run's rows
     invariant = False  # whether a token's logits have the same bits in any batch
 
     @abstractmethod
     def run(self, works: Sequence[Work]) -> torch.Tensor:
-        """Contiguous fp32 [rows, vocabulary] on the CPU, for each work's rows in turn; valid until the next run."""
+        """Contiguous fp32 [rows, vocabulary], for each work's rows in turn; valid until the next run."""
 
     def release_workspace(self) -> None:  # noqa: B027
         """Give back the memory that a large step took."""
@@ -27,7 +27,7 @@ class Runner(ABC):
 class PackedStep:
     """All the works' tokens in one row."""
 
-    def __init__(self, works: Sequence[Work], cache: KVCache, shift: int, adapters: Adapters | None) -> None:
+    def __init__(self, works: Sequence[Work], cache: PagedCache, shift: int, adapters: Adapters | None) -> None:
         """`shift` moves positions but not cache slots, so that a probe can try far ones cheaply."""
         self.tokens: list[int] = []
         self.positions: list[int] = []

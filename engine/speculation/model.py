@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from compute.sampling import Drawer
+from compute.sampling import Draws
 from engine.generation import Generation
 from engine.runners.runner import Runner
 from engine.sequence import Work
@@ -19,9 +19,9 @@ class ModelDrafter(Drafter):
     Otherwise it has a cache of its own, and first catches up on whatever it has not seen.
     """
 
-    def __init__(self, runner: Runner, max_tokens: int, max_rows: int, *, shares_cache: bool) -> None:
+    def __init__(self, runner: Runner, drawer: Draws, max_tokens: int, *, shares_cache: bool) -> None:
         self.runner, self._max_tokens, self._shares_cache = runner, max_tokens, shares_cache
-        self._drawer = Drawer(max_rows)
+        self._drawer = drawer
         lowest = 0.6 if shares_cache else 0.3
         self.chances = [lowest + (0.98 - lowest) * grade / (_GRADES - 1) for grade in range(_GRADES)]
 
@@ -34,14 +34,14 @@ class ModelDrafter(Drafter):
                 self.runner.run([Work(sequence, start, start := min(start + self._max_tokens, stop - 1), 0)])
             works.append(Work(sequence, min(start, stop - 1), stop, 1))
             sequence.drafted = stop
-        logits = self.runner.run(works).numpy()
+        logits = self.runner.run(works).to(self._drawer.device)
         draws = [
-            generation.draw(work.sequence, work.stop - 1, row.ctypes.data, len(row))
+            generation.draw(work.sequence, work.stop - 1, row.data_ptr(), len(row))
             for work, (_, generation), row in zip(works, asked, logits, strict=True)
         ]
         guesses: list[Guess | None] = []
-        for row, result in zip(logits, self._drawer(draws), strict=True):
+        for result in self._drawer(draws):
             token = int(result["token"])
-            grade = token >= 0 and min(int(_GRADES * math.exp(row[token] - result["log_total"])), _GRADES - 1)
+            grade = token >= 0 and min(int(_GRADES * math.exp(result["logprob"])), _GRADES - 1)
             guesses.append(Guess(token, grade) if token >= 0 else None)
         return guesses

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
 from compute.floats import FP16
 from compute.kv_cache import block_bytes
-from configs.settings import Settings, SettingsError
+from compute.sampling import Drawer
+from configs.settings import Settings, SettingsError, Tier
 from engine.runners.probe import Findings, RunnerSizes, probe
 from engine.runners.runner import Runner
 from engine.sequence import Work
@@ -20,6 +22,7 @@ from loaders.tiers import LoadedModel, load
 from loaders.weights import Weights
 
 log = logging.getLogger("tierserve")
+Made = TypeVar("Made")
 
 
 class DraftModel:
@@ -33,7 +36,7 @@ class DraftModel:
 
     def start(self, sizes: RunnerSizes) -> ModelDrafter:
         runner, shares_cache = self._make_runner(sizes), not self.kv_block_bytes
-        self.drafter = ModelDrafter(runner, sizes.max_tokens, sizes.max_rows, shares_cache=shares_cache)
+        self.drafter = ModelDrafter(runner, Drawer(sizes.max_rows), sizes.max_tokens, shares_cache=shares_cache)
         self.drafter.ready = False  # until the memory keeper has made it resident
         return self.drafter
 
@@ -51,31 +54,46 @@ class _OnOtherWeights(Runner):
             return self._runner.run(works)
 
 
-def free_drafters(settings: Settings, findings: Findings) -> list[Drafter]:
-    if findings.attention is None and settings.speculate not in ("auto", "off"):
+def free_drafters(settings: Settings, *, rewinds: bool) -> list[Drafter]:
+    if not rewinds and settings.speculate not in ("auto", "off"):
         raise SettingsError("--speculate needs a model whose cache can be rewound, and this one keeps its own state")
-    return [NgramDrafter()] if findings.attention and settings.speculate in ("auto", "ngram") else []
+    return [NgramDrafter()] if rewinds and settings.speculate in ("auto", "ngram") else []
 
 
 def draft_model(
     settings: Settings, limits: Limits, model: LoadedModel, findings: Findings, context: int
 ) -> DraftModel | None:
-    if not model.cpu or findings.attention is None or settings.speculate in ("off", "ngram"):
+    if findings.attention is None or settings.speculate in ("off", "ngram"):
         return None
     if settings.speculate in ("auto", "self"):
         return _copy_of(model, findings, only_if_paged=settings.speculate == "auto")
 
-    own = {"model": settings.speculate, "tier": ["cpu-int8"], "revision": None, "subfolder": "", "adapters": []}
-    small = load(settings.model_copy(update=own), limits)
-    assert small.cpu
-    if small.tokenizer.get_vocab() != model.tokenizer.get_vocab():
-        raise SettingsError(f"--speculate {settings.speculate} has another tokenizer than {settings.model}")
-    found = probe(small.module, small.cpu.weights, context, len(small.tokenizer))
-    if found.attention is None or small.context < context:
-        reason = "keeps its own state" if found.attention is None else f"needs --max-context {small.context} or less"
-        raise SettingsError(f"--speculate {settings.speculate} {reason}")
-    one_block = block_bytes([layer.heads for layer in found.attention], FP16)
-    return DraftModel(small.cpu.paged, lambda sizes: found.runner(small, sizes, FP16), one_block)
+    def drafting(small: LoadedModel, found: Findings) -> DraftModel:
+        assert small.cpu
+        one_block = block_bytes([layer.heads for layer in found.attention or ()], FP16)
+        return DraftModel(small.cpu.paged, lambda sizes: found.runner(small, sizes, FP16), one_block)
+
+    return small_model(settings, limits, model, "cpu-int8", context, drafting)
+
+
+def small_model(
+    settings: Settings, limits: Limits, model: LoadedModel, tier: Tier, context: int,
+    finish: Callable[[LoadedModel, Findings], Made],
+) -> Made:  # fmt: skip
+    """Loads and probes the model that `--speculate` names."""
+
+    def checked(small: LoadedModel) -> Made:
+        if small.tokenizer.get_vocab() != model.tokenizer.get_vocab():
+            raise SettingsError(f"--speculate {settings.speculate} has another tokenizer than {settings.model}")
+        found = probe(small.module, small.held.weights, context, len(small.tokenizer))
+        if found.attention is None:
+            raise SettingsError(f"--speculate {settings.speculate} keeps its own state")
+        if small.context < context:
+            raise SettingsError(f"--speculate {settings.speculate} needs --max-context {small.context} or less")
+        return finish(small, found)
+
+    own = {"model": settings.speculate, "tier": [tier], "revision": None, "subfolder": "", "adapters": []}
+    return load(settings.model_copy(update=own), limits, checked)
 
 
 def _copy_of(model: LoadedModel, findings: Findings, *, only_if_paged: bool) -> DraftModel | None:

@@ -1,0 +1,1 @@
+"""The fused and packed runners on a GPU. They need Triton."""
