@@ -68,10 +68,10 @@ def prepare(engine: "Engine", payload: Payload) -> list[Job]:
         else:
             messages = [{"role": "user", "content": one}] if isinstance(one, str) else [m.for_template() for m in one]
             prompts.append(engine.prompts.from_messages(messages))
-    return [_job(engine, prompt, payload.parameters) for prompt in prompts]
+    return [job_for(engine, prompt, payload.parameters) for prompt in prompts]
 
 
-def _job(engine: "Engine", whole_prompt: list[int], parameters: Parameters) -> Job:
+def job_for(engine: "Engine", whole_prompt: list[int], parameters: Parameters) -> Job:
     prompt, beams = whole_prompt[-(parameters.max_input_tokens or 0) :], parameters.num_beams
     stated = parameters.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
     values = engine.parts.sampling_defaults | DEFAULTS | stated
