@@ -44,9 +44,14 @@ def by_rotation(model: str, options: TuneOptions) -> dict[str, float]:
 
 def in_full(name: str, options: TuneOptions) -> dict[str, float]:
     """Every parameter trains, the embeddings and norms too."""
-    folder, device = Source(load_settings(model=name)).folder, torch.device("cuda" if options.device == "cuda" else "cpu")
+    folder, device = (
+        Source(load_settings(model=name)).folder,
+        torch.device("cuda" if options.device == "cuda" else "cpu"),
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    encoder = Encoder(transformers.AutoTokenizer.from_pretrained(folder), model.config.vocab_size, options.sequence_length)
+    encoder = Encoder(
+        transformers.AutoTokenizer.from_pretrained(folder), model.config.vocab_size, options.sequence_length
+    )
     examples = Examples(Shards(options.data), Shards(options.held_out), options.held_out_size, encoder, options.seed)
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True)
     tokens, steps = options.batch_size * options.sequence_length, options.steps or 1
@@ -88,7 +93,7 @@ def main() -> None:
     given = vars(parser.parse_args())
     model, rates = given.pop("model"), {method: given.pop(method) for method in ("rotation", "quantized", "full")}
     rows = {}
-    for method, rate in ((method, rate) for method in rates for rate in rates[method]):
+    for method, rate in ((name, tried) for name in rates for tried in rates[name]):
         with tempfile.TemporaryDirectory() as scratch:
             given |= write_manual(Path(scratch)) | {"output": Path(scratch, "tuned"), "learning_rate": rate}
             options = TuneOptions(batch_size=2, sequence_length=256, quantize=method == "quantized", **given)

@@ -52,6 +52,10 @@ class Row:
         """From 1. In JSON Lines it is the line's."""
         return self.after.row
 
+    @property
+    def is_tokens(self) -> bool:
+        return isinstance(self.value, np.ndarray)
+
     def error(self, problem: object) -> ShardError:
         return ShardError(f"{self.path}, row {self.number}: {problem}")
 

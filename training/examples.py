@@ -71,7 +71,7 @@ class Encoder:
         """Tokens, and which of them are learned if not all."""
         if row.problem:
             raise row.error(row.problem)
-        if isinstance(row.value, np.ndarray):
+        if row.is_tokens:
             return row.value, None
         if not isinstance(row.value, str | dict):
             raise row.error("It is not a JSON object")

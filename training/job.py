@@ -145,7 +145,9 @@ def _describe(tuner: Tuner) -> None:
         *("bf16" if tuner.autocast else "fp32", placement.micro_batch, "on" if placement.checkpointing else "off"),
     )
     if tuner.steps < tuner.round_steps:
-        log.warning("Some groups will get no turn: that takes %d steps, or a higher --rotate-fraction", tuner.round_steps)
+        log.warning(
+            "Some groups will get no turn: that takes %d steps, or a higher --rotate-fraction", tuner.round_steps
+        )
 
 
 def _finish(tuner: Tuner, source: Source, store: Store, options: TuneOptions, report: dict[str, Any]) -> None:

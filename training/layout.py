@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -74,6 +75,14 @@ def connect(model: Any, devices: Mapping[str, str]) -> None:
         is_entry = name == block if block else next(module.parameters(recurse=False), None) is not None
         if is_entry and len(set(devices.values())) > 1:
             module.register_forward_pre_hook(partial(_fetch, devices[block]), with_kwargs=True)
+    # Checkpointing replays dropout only on the device that a layer's input is on, so that must be the layer's own.
+    for layer, following in pairwise(block for block in devices if block):
+        if devices[layer] != devices[following]:
+            model.get_submodule(layer).register_forward_hook(partial(_send, devices[following]))
+
+
+def _send(device: str, module: torch.nn.Module, arguments: Any, output: Any) -> Any:
+    return _fetch(device, module, output)[0]
 
 
 def _fetch(device: str, module: torch.nn.Module, *arguments: Any) -> Any:

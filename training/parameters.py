@@ -70,7 +70,8 @@ class Parameters:
 
     def step(self, rate: float) -> float:
         """Applies the gradients, unless they are not finite. Returns their norm."""
-        active = [weight.held for name in self._optimisers for weight in self._groups[name].weights]
+        # In the model's order, which unlike the order of activation is the same in a run that has resumed.
+        active = [weight.held for weight in self.weights if weight.held.requires_grad]
         norm = float(torch.nn.utils.clip_grad_norm_(active, _GRADIENT_NORM))
         for optimiser in self._optimisers.values() if math.isfinite(norm) else ():
             for settings in optimiser.param_groups:

@@ -125,7 +125,10 @@ class Tuner:
         self.placement = place(measure_blocks(weights, self.groups, options), devices, work, active, again)
         shares = self.placement.shares
         self.active_limit = sum(share.active_limit for share in shares)
-        self._device, self._pass_tokens = torch.device(shares[0].device), self.placement.micro_batch * self.encoder.length
+        self._device, self._pass_tokens = (
+            torch.device(shares[0].device),
+            self.placement.micro_batch * self.encoder.length,
+        )
         self._store.ram_bytes = (shares[0].spare_bytes if on_cpu else free_ram(settings)) * 3 // 4
 
         homes = {block: share.device for share in shares for block in share.blocks}
@@ -135,7 +138,7 @@ class Tuner:
         self.parameters = Parameters(weights, groups, homes, self._store, options, autocast=self.autocast)
         connect(self.model, homes)
         if self.placement.checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.model.activation_checkpointing_enable()
             self.model.disable_input_require_grads()  # so that the backward pass ends at the first active group
 
     def _new_rotations(self) -> list[tuple[Rotation, int]]:
