@@ -92,6 +92,7 @@ class Shards:
             raise ShardError(f"{path} is empty")
 
     def _open(self, path: Path) -> Any:
+        content: Any
         if not path.stat().st_size:
             return []
         if path.suffix.lower() == ".npy":

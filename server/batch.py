@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from huggingface_hub.utils import tqdm
 
 from configs.settings import Settings, SettingsError
 from engine.request import RequestError
@@ -68,7 +68,7 @@ def _for_throughput(settings: Settings) -> Settings:
 
 
 class _Feeder:
-    def __init__(self, service: Service, parameters: dict[str, Any], output: Output, bar: "tqdm[Any]") -> None:
+    def __init__(self, service: Service, parameters: dict[str, Any], output: Output, bar: tqdm) -> None:
         self._service, self._routes, self._output, self._bar = service, Routes(service, parameters), output, bar
         self._unwritten: deque[tuple[Row, asyncio.Task[Answer]]] = deque()
         self._running = self._running_bytes = self._held_bytes = 0

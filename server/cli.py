@@ -48,7 +48,7 @@ class _Command(TyperCommand):
 
 def _parameter(name: str, kind: Any, declaration: Any, *, required: bool = False) -> inspect.Parameter:
     default = inspect.Parameter.empty if required else None
-    annotation = Annotated[kind if required else kind | None, declaration]
+    annotation = Annotated[kind | None, declaration]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

@@ -25,7 +25,8 @@ def export(model: Any, tokenizer: Any, source: Source, parameters: Parameters, d
     """`to` is an empty folder."""
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     buffers = {name: buffer.cpu() for name, buffer in model.state_dict(keep_vars=True).items() if name not in tied}
-    shards, places, size = list(_shards(parameters.weights, dtype)), {}, 0
+    shards, size = list(_shards(parameters.weights, dtype)), 0
+    places: dict[str, str] = {}
     for number, weights in enumerate(track(shards, "Saving the model"), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
         tensors = {weight.name: parameters.exact(weight).to("cpu", dtype) for weight in weights}
@@ -52,7 +53,8 @@ def export(model: Any, tokenizer: Any, source: Source, parameters: Parameters, d
 
 def _shards(weights: list[Weight], dtype: torch.dtype) -> Iterator[list[Weight]]:
     """One module's weights stay together, and so do a layer's, since a conversion may need them all."""
-    shard, size = [], 0
+    shard: list[Weight] = []
+    size = 0
     for _, together in groupby(weights, lambda weight: weight.block or weight.name.rpartition(".")[0]):
         if size >= _SHARD_BYTES:
             yield shard

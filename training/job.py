@@ -14,8 +14,7 @@ from typing import Any
 
 import safetensors
 import torch
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
+from huggingface_hub.utils import tqdm
 
 from configs.settings import Settings
 from loaders.budget import Limits
@@ -102,7 +101,10 @@ def _train(tuner: Tuner, store: Store, options: TuneOptions, identity: dict[str,
     def evaluate() -> None:
         entry = {"training": statistics.fmean(losses) if losses else None, "held_out": tuner.held_out_loss()}
         shown = [f"{name.replace('_', '-')} loss {loss:.4f}" for name, loss in entry.items() if loss is not None]
-        log.info("Step %d of %d: %s", tuner.done, tuner.steps, ", ".join(shown) or "too little data to hold any out")
+        with tqdm.external_write_mode():
+            log.info(
+                "Step %d of %d: %s", tuner.done, tuner.steps, ", ".join(shown) or "too little data to hold any out"
+            )
         history.append({"step": tuner.done, **entry})
         losses.clear()
 
@@ -112,7 +114,7 @@ def _train(tuner: Tuner, store: Store, options: TuneOptions, identity: dict[str,
         evaluate()
     store.folder.mkdir(exist_ok=True)
     bar = tqdm(total=tuner.steps, initial=tuner.done, unit="step", mininterval=0.5)
-    with bar, logging_redirect_tqdm([log]), closing(tuner.batches()) as batches:
+    with bar, closing(tuner.batches()) as batches:
         while tuner.done < tuner.steps:
             started = time.perf_counter()
             losses.append(tuner.step(next(batches)))

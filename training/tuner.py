@@ -160,7 +160,7 @@ class Tuner:
             loss = cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum") / batch.tokens
             del logits  # the backward pass does not need them
             if loss.requires_grad:  # not so if the active groups are experts that no token chose
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
             total += loss.detach()
         return float(total)
 
