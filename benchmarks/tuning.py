@@ -87,6 +87,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--precision", default="bf16", choices=["bf16", "fp32"])
     parser.add_argument("--active-parameters", default="27M")
+    parser.add_argument("--rotate-every", type=int)
+    parser.add_argument("--train-embeddings", action="store_true")
+    parser.add_argument("--train-norms", action="store_true")
     parser.add_argument("--held-out-size", type=int, default=32)
     for method in ("full", "rotation", "quantized"):
         parser.add_argument(f"--{method}", type=float, nargs="*", default=[], help="learning rates to try")
