@@ -1,14 +1,73 @@
-FROM python:3.11-slim
+# Targets: cpu (the default), cuda, sagemaker. docs/deployment.md has the details.
 
-WORKDIR /src
-COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt . \
-    && useradd --create-home --uid 1000 tierserve \
-    && install -d -o tierserve /home/tierserve/.cache
+# Any Debian or Ubuntu whose python3 is 3.11 or later. CUDA's libraries come with torch, and its driver from the host.
+ARG BASE=debian:bookworm-slim
+# What the sagemaker target is built on: cpu or cuda.
+ARG SAGEMAKER_ON=cpu
 
-USER tierserve
-WORKDIR /home/tierserve
-ENV TIERSERVE_HOST=0.0.0.0
+
+FROM ${BASE} AS system
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates python3 python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/tierserve \
+    && useradd --uid 10001 --user-group --no-create-home --home-dir /cache tierserve \
+    && install -d -m 1777 /cache
+# All that is ever written goes under /cache, which may be a volume, a tmpfs or read-only, and suits any user id.
+ENV PATH=/opt/tierserve/bin:$PATH \
+    HOME=/cache \
+    XDG_CACHE_HOME=/cache \
+    HF_HUB_DISABLE_TELEMETRY=1 \
+    TIERSERVE_HOST=0.0.0.0 \
+    TIERSERVE_LOG_FORMAT=json
+WORKDIR /opt/tierserve
+COPY constraints.txt requirements.txt ./
 EXPOSE 8080
+# Healthy means ready. A first start may spend minutes on its download.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30m CMD ["python3", "-m", "server.healthcheck"]
 ENTRYPOINT ["tierserve"]
 CMD ["serve"]
+
+
+FROM system AS wheel
+COPY . /src
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /src
+
+
+FROM system AS cuda
+# Triton compiles its launchers when they are first used.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+    && rm -rf /var/lib/apt/lists/*
+# CUDA torch brings the Triton that it was built with.
+RUN sed -i /^triton=/d constraints.txt \
+    && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt google-cloud-storage
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-cache-dir --no-deps /wheel/*.whl
+ENV NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    TRITON_CACHE_DIR=/cache/triton
+USER 10001:10001
+
+
+FROM system AS cpu
+# torch without CUDA's libraries, which take several gigabytes.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-cache-dir --constraint constraints.txt --no-deps --index-url "${TORCH_INDEX}" torch \
+    && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt google-cloud-storage
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-cache-dir --no-deps /wheel/*.whl
+USER 10001:10001
+
+
+# SageMaker needs its containers to run as root.
+# hadolint ignore=DL3006
+FROM ${SAGEMAKER_ON} AS sagemaker
+# hadolint ignore=DL3002
+USER 0:0
+
+
+# The last stage is what a build without --target makes.
+FROM cpu

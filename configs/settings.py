@@ -12,6 +12,7 @@ from configs.folders import cache_folder
 
 Tier = Literal["gpu-int8", "gpu-fp16", "cpu-fp32", "cpu-bf16", "cpu-int8", "cpu-int4"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
+Route = Annotated[str, Field(pattern=r"^/[\w./:-]+$")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -21,7 +22,8 @@ class SettingsError(Exception):
 
 def _default_model() -> str:
     mounted = (folder for folder in ("/repository", "/opt/ml/model") if os.path.isdir(folder) and os.listdir(folder))
-    return os.environ.get("HF_MODEL_DIR") or next(mounted, "") or os.environ.get("HF_MODEL_ID") or DEFAULT_MODEL
+    named = os.environ.get("HF_MODEL_ID") or os.environ.get("AIP_STORAGE_URI")
+    return os.environ.get("HF_MODEL_DIR") or next(mounted, "") or named or DEFAULT_MODEL
 
 
 def _split(value: Any) -> Any:
@@ -88,16 +90,40 @@ class Settings(BaseSettings):
     speculate: str = Field("auto", description="Source of drafts: auto, off, ngram, self, or a smaller model")
 
     host: str = Field("127.0.0.1", description="Address to listen on")
-    port: int = Field(8080, ge=0, le=65535, description="Port to listen on")
+    port: int = Field(
+        8080,
+        ge=0,
+        le=65535,
+        validation_alias=_also("port", "aip_http_port", "sagemaker_bind_to_port"),
+        description="Port to listen on",
+    )
+    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="Names that the Host header may have besides localhost and addresses, separated by commas"
+    )
     api_key: Annotated[list[Annotated[SecretStr, Field(min_length=1)]], NoDecode, BeforeValidator(_split)] = Field(
         [], description="Key that clients must send, or several separated by commas"
     )
     max_body: ByteSize = Field(ByteSize(4 << 20), description="Largest request body")
     pure_tgi: bool = Field(False, description="Make POST / follow TGI instead of the handler contract")
     drain_seconds: int = Field(25, ge=0, description="How long accepted requests may go on after SIGTERM")
+    stall_seconds: int = Field(
+        60, ge=1, le=86400, description="How long a client may stop sending its body, or stop reading"
+    )
+    keep_alive_seconds: float = Field(10, gt=0, le=3600, description="Time between a stream's keep-alive comments")
+    public_metrics: bool = Field(False, description="Let /metrics be read without an API key")
+    log_format: Literal["text", "json"] = Field("text", description="text, or json for an object on each line")
+    health_route: Route | None = Field(
+        None, validation_alias=_also("health_route", "aip_health_route"), description="Another path for /health"
+    )
+    predict_route: Route | None = Field(
+        None, validation_alias=_also("predict_route", "aip_predict_route"), description="Another path for /invocations"
+    )
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    # Kubernetes sets this variable in every pod that can see a Service named tierserve.
+    if os.environ.get("TIERSERVE_PORT", "").startswith("tcp://"):
+        del os.environ["TIERSERVE_PORT"]
     config = config or (Path(named) if (named := os.environ.get("TIERSERVE_CONFIG")) else None)
     try:
         from_file = tomllib.loads(config.read_text("utf-8-sig")) if config else {}

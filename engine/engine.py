@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -21,7 +22,16 @@ from engine.embedding import Embedding
 from engine.generation import Generation, TokenByToken
 from engine.grammar import Grammars
 from engine.prompts import Prompts
-from engine.request import GenerationError, OverloadedError, Reply, Request, RequestError, UnavailableError
+from engine.request import (
+    SHUTTING_DOWN,
+    GenerationError,
+    Observer,
+    OverloadedError,
+    Reply,
+    Request,
+    RequestError,
+    UnavailableError,
+)
 from engine.stepper import Stepper
 from engine.text import Vocabulary
 from engine.writer import Listener, ReplyWriter
@@ -32,13 +42,15 @@ _IDLE_SECONDS = 0.25  # between rounds of housekeeping
 
 
 class Engine:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, observer: Observer | None = None) -> None:
         """Returns once the model is ready. Raises `LoadError` if it cannot be."""
-        self.settings = settings
+        self.settings, self._observer = settings, observer or Observer()
         self.failure: str | None = None  # why nothing more will be served
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._admission = threading.Lock()
-        self._arriving = 0  # requests accepted but still in the inbox
+        # Kept apart from the stepper, so that whatever state a fault leaves that in, everyone gets an answer.
+        self._unanswered: dict[int, Listener] = {}
+        self._tickets = count()
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=(ready,), name="tierserve-engine", daemon=True)
         self._thread.start()
@@ -46,15 +58,16 @@ class Engine:
 
     def submit(self, requests: Sequence[Request], listeners: Sequence[Listener]) -> Callable[[], None]:
         """Accepts all of the requests or none. Returns a function that cancels what is left of them."""
-        generations = [self._generation(*pair) for pair in zip(requests, listeners, strict=True)]
+        tickets = {next(self._tickets): listener for listener in listeners}
+        generations = [self._generation(*pair) for pair in zip(requests, tickets, strict=True)]
         with self._admission:
             if self.failure:
                 raise UnavailableError(self.failure)
-            if self._arriving + len(self._stepper.generations) + len(generations) > self.settings.max_queue:
+            if len(self._unanswered) + len(tickets) > self.settings.max_queue:
                 raise OverloadedError(f"The queue is full: it holds {self.settings.max_queue} sequences")
-            self._arriving += len(generations)
+            self._unanswered.update(tickets)
             self._inbox.put(partial(self._admit, generations))
-        return partial(self._inbox.put, partial(self._cancel, generations))
+        return partial(self._inbox.put, partial(self._cancel, generations, list(tickets)))
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
         """Waits for whole replies."""
@@ -76,12 +89,15 @@ class Engine:
         return min(self.context, blocks * BLOCK) - prompt_tokens
 
     def close(self) -> None:
-        self._inbox.put(partial(self._stop, "The server is shutting down"))
+        """Requests that are still running fail."""
+        self._inbox.put(partial(self._stop, SHUTTING_DOWN))
         self._thread.join()
 
     def describe(self) -> dict[str, Any]:
         parts, pool = self.parts, self.parts.scheduler.pool
         kv = {"kv_used": pool.used, "kv_cached": pool.cached, "kv_limit": pool.limit}
+        requests = len(self._unanswered)
+        running = min(requests, parts.scheduler.last_batch)
         return {
             "tier": parts.model.plan.tier,
             "tier_reason": parts.model.plan.reason,
@@ -89,7 +105,10 @@ class Engine:
             "runner": parts.runner.name,
             "runners_passed_over": parts.findings.passed_over,
             "batch_invariant": parts.runner.invariant,
-            "requests": len(self._stepper.generations),
+            "requests": requests,
+            "running": running,
+            "waiting": requests - running,
+            "kv_blocks": {"tokens_each": BLOCK, "used": pool.used, "limit": pool.limit},
             "drafts": {"guessed": guesses.guessed, "accepted": guesses.accepted}
             if (guesses := parts.speculator)
             else None,
@@ -100,9 +119,9 @@ class Engine:
             },
         }
 
-    def _generation(self, request: Request, listener: Listener) -> Generation:
+    def _generation(self, request: Request, ticket: int) -> Generation:
         request = self._checked(request)
-        writer = ReplyWriter(request, self.vocabulary, self.parts.eos, listener)
+        writer = ReplyWriter(request, self.vocabulary, self.parts.eos, partial(self._tell, ticket), self._observer)
         if request.embed:
             return Embedding(writer, self.parts.pooling, self.parts.runner)
         return BeamSearch(writer) if request.beams > 1 else TokenByToken(writer)
@@ -145,10 +164,9 @@ class Engine:
         except BaseException as error:
             log.error("The engine stopped: %s", error, exc_info=not isinstance(error, LoadError))
             self._stop(str(error) if isinstance(error, LoadError) else f"The engine stopped: {type(error).__name__}")
-        while not self._inbox.empty():
-            self._inbox.get()()
-        for generation in self._stepper.generations:
-            generation.writer.fail(GenerationError(self.failure))
+        ending = UnavailableError if self.failure == SHUTTING_DOWN else GenerationError
+        for ticket in list(self._unanswered):
+            self._tell(ticket, ending(self.failure))
         self._stepper.close()
 
     def _load(self) -> None:
@@ -174,14 +192,17 @@ class Engine:
                     housekeeping = self._stepper.rest()
 
     def _admit(self, generations: list[Generation]) -> None:
-        with self._admission:
-            self._arriving -= len(generations)
-            for generation in generations:
-                self._stepper.add(generation)
-
-    def _cancel(self, generations: list[Generation]) -> None:
         for generation in generations:
+            self._stepper.add(generation)
+
+    def _tell(self, ticket: int, event: Reply | Exception) -> None:
+        last = isinstance(event, Exception) or event.finish
+        (self._unanswered.pop(ticket) if last else self._unanswered[ticket])(event)
+
+    def _cancel(self, generations: list[Generation], tickets: list[int]) -> None:
+        for generation, ticket in zip(generations, tickets, strict=True):
             self._stepper.remove(generation)
+            self._unanswered.pop(ticket, None)
 
     def _stop(self, reason: str) -> None:
         with self._admission:

@@ -1,9 +1,10 @@
 """The ranges of request parameters, which every interface validates alike."""
 
-import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
+import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_CHOICES, MAX_BEAMS, MAX_MESSAGES = 64, 1024, 128, 16, 10_000
@@ -20,6 +21,15 @@ Stops = Annotated[
     Field(max_length=MAX_STOPS),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
+
+
+def parse_json(text: str) -> Any:
+    """Unlike `json.loads`, it refuses what would break us later: half a surrogate pair, or nesting past 200."""
+    try:
+        return pydantic_core.from_json(text.encode(errors="surrogatepass"))
+    except ValueError as error:
+        cause = re.sub("recursion limit exceeded", "it is nested more than 200 deep", str(error))
+        raise ValueError(re.sub(".* hex escape", "half of a surrogate pair", cause)) from None
 
 
 class Body(BaseModel):
@@ -56,7 +66,7 @@ def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Text = Annotated[list[TextPart], BeforeValidator(as_parts, str | list[TextPart])]
+Text = Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(as_parts, str | list[TextPart])]
 
 
 def joined(text: list[TextPart]) -> str:
@@ -66,8 +76,8 @@ def joined(text: list[TextPart]) -> str:
 def _as_object(arguments: Any) -> Any:
     """Templates want arguments decoded. Those that a model once got wrong stay as it wrote them."""
     try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        return parse_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
         return arguments
 
 
@@ -87,7 +97,7 @@ class Message(Body):
 
     role: Annotated[str, Field(pattern=r"^\w{1,32}$")]
     content: Text = []
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
@@ -95,7 +105,7 @@ class Message(Body):
         return {**(self.model_extra or {}), "role": role, "content": joined(self.content), **calls}
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 def first_problem(problems: Sequence[Mapping[str, Any]]) -> tuple[str, str]:

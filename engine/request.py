@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+SHUTTING_DOWN = "The server is shutting down"
+
 
 class RequestError(ValueError):
     """The request cannot be served as it stands. `field` is "prompt", "messages" or a field of `Request`."""
@@ -135,6 +137,16 @@ class Finish:
     generated_tokens: int
     seed: int | None  # None if nothing was drawn
     queue_seconds: float = field(compare=False)
+
+
+class Observer:
+    """Told of every request's progress, on the engine's thread. This one takes no notice."""
+
+    def began(self, prompt_tokens: int, cached_tokens: int, queue_seconds: float, first_token_seconds: float) -> None:
+        """A prompt has been computed. Both times count from its acceptance."""
+
+    def generated(self, tokens: int, seconds: float | None) -> None:
+        """`seconds` is the time since the reply last grew, or None for its first tokens."""
 
 
 @dataclass

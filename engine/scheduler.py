@@ -34,6 +34,7 @@ class Scheduler:
         self.sequences: list[Sequence] = []  # oldest first
         self.restore: Callable[[bytes], int | None] = lambda key: None  # a block from a slower cache, by its key
         self.preemptions = 0
+        self.last_batch = 0  # sequences in the latest step
 
     def add(self, sequence: Sequence) -> None:
         self.sequences.append(sequence)
@@ -74,6 +75,7 @@ class Scheduler:
             self._publish(sequence, stop)
             step.works.append(work)
             tokens_left, rows_left = tokens_left - work.count, rows_left - work.rows
+        self.last_batch = len(step.works)
         return step
 
     def make_room_for_draft(self, work: Work) -> bool:

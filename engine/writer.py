@@ -5,14 +5,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from engine.request import Finish, Reply, Request, Token
+from engine.request import Finish, Observer, Reply, Request, Token
 from engine.text import Detokeniser, StopScanner, Vocabulary
 
 Listener: TypeAlias = Callable[[Reply | Exception], None]  # called on the engine's thread
+_NOBODY = Observer()
 
 
 class ReplyWriter:
-    def __init__(self, request: Request, vocabulary: Vocabulary, eos: frozenset[int], listener: Listener) -> None:
+    def __init__(
+        self,
+        request: Request,
+        vocabulary: Vocabulary,
+        eos: frozenset[int],
+        listener: Listener,
+        observer: Observer = _NOBODY,
+    ) -> None:
         assert request.max_tokens is not None
         self.request, self.vocabulary, self.max_tokens = request, vocabulary, request.max_tokens
         self.end_tokens = request.stop_tokens | (frozenset() if request.ignore_eos else eos)
@@ -21,6 +29,7 @@ class ReplyWriter:
         self.accepted_at = time.monotonic()
         self.started_at: float | None = None  # of its first step
         self._listener, self._pending = listener, Reply()
+        self._observer, self._observed, self._observed_at = observer, 0, 0.0
         self._text = Detokeniser(vocabulary, request.prompt, keep_special=request.keep_special)
         self._stops = StopScanner(request.stop, keep=request.keep_stop)
         if request.score_prompt:
@@ -51,11 +60,14 @@ class ReplyWriter:
     def finish(self, reason: Literal["eos", "stop", "length"]) -> None:
         sampling = self.request.sampling
         counts = len(self.request.prompt), self.cached_tokens, self.generated
-        seed, queued = sampling.seed if sampling.temperature else None, (self.started_at or 0) - self.accepted_at
-        self._pending.finish = Finish(reason, self._stops.matched, *counts, seed, queued)
+        seed = sampling.seed if sampling.temperature else None
+        self._pending.finish = Finish(reason, self._stops.matched, *counts, seed, self._queue_seconds)
         self.finished = True
 
     def send(self) -> None:
+        """After each step that the request was part of."""
+        if self.finished or self.generated > self._observed:
+            self._observe()
         if self.finished or (self.request.stream and self._pending.tokens):
             piece, self._pending = self._pending, Reply()
             self._listener(piece)
@@ -63,3 +75,15 @@ class ReplyWriter:
     def fail(self, error: Exception) -> None:
         self.finished = True
         self._listener(error)
+
+    @property
+    def _queue_seconds(self) -> float:
+        return (self.started_at or self.accepted_at) - self.accepted_at
+
+    def _observe(self) -> None:
+        now = time.monotonic()
+        if not self._observed:
+            waited = now - self.accepted_at
+            self._observer.began(len(self.request.prompt), self.cached_tokens, self._queue_seconds, waited)
+        self._observer.generated(self.generated - self._observed, now - self._observed_at if self._observed else None)
+        self._observed, self._observed_at = self.generated, now

@@ -1,26 +1,24 @@
 """Anthropic's /v1/messages."""
 
-import json
 import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
 from pydantic import BeforeValidator, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from engine.parameters import MAX_MESSAGES, Body, Count, SamplingFields, Stops, Text, as_parts, joined
+from engine.parameters import MAX_MESSAGES, Body, Count, SamplingFields, Stops, Text, as_parts, joined, parse_json
 from engine.request import Conversation, Finish, Part, Reply
 from server.formats import Format
 from server.openai_common import request_for
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.turns import MAX_TOOLS, Function, call_id, whole_parts
-from server.wire import json_response
+from server.wire import json_response, new_router
 
-router = APIRouter(tags=["Anthropic"])
+router = new_router("Anthropic")
 _STOP_REASONS = {"eos": "end_turn", "length": "max_tokens", "stop": "stop_sequence"}
 
 
@@ -37,7 +35,7 @@ class Block(Body):
 
 class AnthropicMessage(Body):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], BeforeValidator(as_parts, str | list[Block])]
+    content: Annotated[list[Block], Field(fail_fast=True), BeforeValidator(as_parts, str | list[Block])]
 
     def for_template(self) -> Iterator[dict[str, Any]]:
         def of(kind: str) -> list[Block]:
@@ -77,7 +75,7 @@ class OutputConfig(Body):
 
 class CountBody(Body):
     model: str = ""
-    messages: Annotated[list[AnthropicMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[AnthropicMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     system: Text = []
     tools: Annotated[list[AnthropicTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = ToolChoice()
@@ -110,7 +108,7 @@ class MessagesBody(CountBody, SamplingFields):
 def _block(part: Part) -> dict[str, Any]:
     if part.kind == "call":
         try:
-            arguments = json.loads(part.text)
+            arguments = parse_json(part.text)
         except ValueError:  # the model wrote them as a string
             arguments = {"arguments": part.text}
         return {"type": "tool_use", "id": call_id(), "name": part.name, "input": arguments}

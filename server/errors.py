@@ -1,6 +1,5 @@
 """Every failure as a status and a body in the shape of the protocol that was called."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,6 @@ from engine.parameters import first_problem
 from engine.request import GenerationError, OverloadedError, RequestError, UnavailableError
 from server.wire import json_response
 
-log = logging.getLogger("tierserve")
 EXPECTED = (
     RequestValidationError,
     RequestError,
@@ -62,15 +60,12 @@ def error_body(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_response(path: str, error: Exception) -> Response:
     status, body = error_body(path, error)
-    headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
-    return json_response(body, status, headers)
+    retry = {"Retry-After": "1"} if status in (429, 503) else {}
+    return json_response(body, status, retry | dict(getattr(error, "headers", None) or {}))
 
 
 def _problem(error: Exception, fields: dict[str, str]) -> Problem:
     match error:
-        case RequestValidationError() if error.errors()[0]["type"] == "json_invalid":
-            first = error.errors()[0]
-            return Problem(400, f"The body is not JSON: {first['ctx']['error']} at character {first['loc'][-1]}")
         case RequestValidationError() if isinstance(error.body, bytes):
             return Problem(415, "Send the body with Content-Type: application/json")
         case RequestValidationError():

@@ -1,17 +1,16 @@
 """The ways in which clients ask for constrained output."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
-from engine.parameters import Body
+from engine.parameters import Body, parse_json
 from engine.request import Constraint, RequestError
 
 Schema = Annotated[
-    dict[str, Any], BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+    dict[str, Any], BeforeValidator(lambda value: parse_json(value) if isinstance(value, str) else value)
 ]
-Choices = Annotated[list[str], Field(min_length=1)]
+Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 
 
 class Format(Body):
@@ -30,8 +29,8 @@ class Format(Body):
                 raise RequestError("A regex needs a string as its value", field)
             return Constraint("regex", self.value, field)
         try:
-            schema = json.loads(self.value) if isinstance(self.value, str) else self.value
-        except (ValueError, RecursionError) as error:
+            schema = parse_json(self.value) if isinstance(self.value, str) else self.value
+        except ValueError as error:
             raise RequestError(f"The schema is not JSON: {error}", field) from error
         if (
             isinstance(schema, dict)

@@ -1,17 +1,55 @@
-"""What a request must pass before any route sees it: its Host, its API key and its size."""
+"""Who may call: a request's Host and its API key."""
 
+import base64
 import hmac
 import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from configs.settings import Settings
 from server.errors import error_response
+from server.logs import fields_of
 
-_OPEN_PATHS = ("/health", "/ping", "/live")
+
+class Guards:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._keys = [key.get_secret_value().encode() for key in settings.api_key]
+        self._health_paths = {"/health", "/ping", "/live", settings.health_route}
+        self._public_metrics = settings.public_metrics
+        self._hosts = {name.lower() for name in settings.allowed_hosts}
+        # A web page can point its own domain at 127.0.0.1, and so reach a server that trusts its own machine.
+        self._checks_host = bool(self._hosts) or (_is_loopback(settings.host) and not self._keys)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_probe = scope["type"] != "http" or (scope["method"] == "GET" and scope["path"] in self._health_paths)
+        refusal = None if is_probe else self._refusal(scope)
+        await (error_response(scope["path"], refusal) if refusal else self._app)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> HTTPException | None:
+        headers = Headers(scope=scope)
+        if self._checks_host and not self._allows(headers.get("host", "")):
+            return HTTPException(403, "This server does not go by the Host header's name: add it to --allowed-hosts")
+        if self._keys and not (self._public_metrics and scope["path"] == "/metrics"):
+            offered = _offered_keys(headers)
+            matches = [n for n, key in enumerate(self._keys) for one in offered if hmac.compare_digest(key, one)]
+            if not matches:
+                # Basic makes a browser ask for the key, and send it with the page's own requests.
+                scheme = 'Basic realm="tierserve"' if "text/html" in headers.get("accept", "") else "Bearer"
+                return HTTPException(401, "The API key is missing or wrong", {"WWW-Authenticate": scheme})
+            scope["tierserve.key"], fields_of(scope)["key_number"] = self._keys[matches[0]], matches[0] + 1
+        return None
+
+    def _allows(self, host_header: str) -> bool:
+        """An address is always safe: only a name can be pointed somewhere else."""
+        try:
+            name = urlsplit(f"//{host_header}").hostname or ""
+            return name in self._hosts or _is_loopback(name) or bool(ipaddress.ip_address(name))
+        except ValueError:
+            return False
 
 
 def _is_loopback(host: str) -> bool:
@@ -21,48 +59,12 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-class Guards:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._max_body = app, settings.max_body
-        self._keys = [key.get_secret_value().encode() for key in settings.api_key]
-        # A web page can point its own domain at 127.0.0.1, and so reach a server that trusts its own machine.
-        self._checks_host = _is_loopback(settings.host) and not self._keys
-        self._too_large = f"The body is over the limit of {self._max_body} bytes (--max-body)"
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
-
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > self._max_body:
-                raise HTTPException(413, self._too_large)
-            return message
-
-        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS and (refusal := self._refusal(scope)):
-            await error_response(scope["path"], refusal)(scope, receive, send)
-        else:
-            await self._app(scope, receive_within_limit, send)
-
-    def _refusal(self, scope: Scope) -> HTTPException | None:
-        headers = Headers(scope=scope)
-        if self._checks_host and not _is_loopback(_host_name(headers.get("host", ""))):
-            return HTTPException(403, "The Host header is not a loopback name: set --api-key or --host to allow others")
-        if self._keys:
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            offered = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-            matches = [key for key in self._keys for one in offered if hmac.compare_digest(key, one.encode("latin-1"))]
-            if not matches:
-                return HTTPException(401, "The API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
-            scope["tierserve.key"] = matches[0]
-        if int(headers.get("content-length", 0)) > self._max_body:
-            return HTTPException(413, self._too_large)
-        return None
-
-
-def _host_name(header: str) -> str:
+def _offered_keys(headers: Headers) -> list[bytes]:
+    scheme, _, credentials = headers.get("authorization", "").encode("latin-1").partition(b" ")
+    offered = [headers.get("x-api-key", "").encode("latin-1")]
+    if scheme.lower() == b"bearer":
+        return [credentials.strip(), *offered]
     try:
-        return urlsplit(f"//{header}").hostname or ""
+        return [base64.b64decode(credentials).partition(b":")[2], *offered] if scheme.lower() == b"basic" else offered
     except ValueError:
-        return ""
+        return offered

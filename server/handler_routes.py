@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Literal
 
-from fastapi import APIRouter
 from pydantic import AliasChoices, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
@@ -15,9 +14,9 @@ from engine.request import RequestError
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.tgi_shapes import TgiFields, TokenEvents, details
-from server.wire import json_response
+from server.wire import json_response, new_router
 
-router = APIRouter(tags=["Handler"])
+router = new_router("Handler")
 
 
 class HandlerParameters(TgiFields, handler.Parameters):

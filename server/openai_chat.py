@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from fastapi import APIRouter
 from pydantic import AliasChoices, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
@@ -17,12 +16,12 @@ from server.openai_common import FINISH_REASONS, Envelope, OpenAiBody
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.turns import MAX_TOOLS, Function, call_id, whole_parts
-from server.wire import finite, json_response
+from server.wire import finite, json_response, new_router
 
 if TYPE_CHECKING:
     from engine.engine import Engine
 
-router = APIRouter(tags=["OpenAI"])
+router = new_router("OpenAI")
 
 
 class Tool(Body):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from fastapi import APIRouter
 from pydantic import AliasChoices, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
@@ -17,12 +16,12 @@ from server.choices import best_first, repeated
 from server.openai_common import FINISH_REASONS, Envelope, OpenAiBody, Prompts, as_batch, each_prompt
 from server.service import Run, engine_of
 from server.streams import event_stream
-from server.wire import finite, json_response
+from server.wire import finite, json_response, new_router
 
 if TYPE_CHECKING:
     from engine.engine import Engine
 
-router = APIRouter(tags=["OpenAI"])
+router = new_router("OpenAI")
 _MAX_TOKENS = 16
 
 

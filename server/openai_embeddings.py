@@ -5,7 +5,6 @@ import math
 import struct
 from typing import Any, Literal
 
-from fastapi import APIRouter
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -15,9 +14,9 @@ from engine.request import Request, RequestError
 from server.openai_common import Prompts, each_prompt
 from server.service import Run, engine_of
 from server.turns import adapter_named
-from server.wire import json_response
+from server.wire import json_response, new_router
 
-router = APIRouter(tags=["OpenAI"])
+router = new_router("OpenAI")
 
 
 class EmbeddingsBody(Body):

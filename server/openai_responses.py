@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
 from pydantic import BeforeValidator, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
@@ -19,9 +18,9 @@ from server.openai_common import request_for
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.turns import MAX_TOOLS, Function, call_id
-from server.wire import json_response
+from server.wire import json_response, new_router
 
-router = APIRouter(tags=["OpenAI"])
+router = new_router("OpenAI")
 
 
 class Item(Body):
@@ -55,7 +54,10 @@ class ResponsesBody(SamplingFields):
 
     model: str = ""
     input: Annotated[
-        list[Item], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_as_items, str | list[Item])
+        list[Item],
+        Field(min_length=1, max_length=MAX_MESSAGES),
+        Field(fail_fast=True),
+        BeforeValidator(_as_items, str | list[Item]),
     ]
     instructions: str | None = None
     max_output_tokens: Count | None = None
@@ -72,7 +74,7 @@ class ResponsesBody(SamplingFields):
     background: Literal[False] = False
     truncation: Literal["disabled"] = "disabled"
     top_logprobs: Literal[0] = 0
-    include: list[Literal["reasoning.encrypted_content"]] = []
+    include: Annotated[list[Literal["reasoning.encrypted_content"]], Field(fail_fast=True)] = []
 
     def as_conversation(self) -> Conversation:
         turns: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -5,34 +5,46 @@ import hashlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from configs.settings import Settings
-from engine.request import Reply, Request, UnavailableError
+from engine.request import SHUTTING_DOWN, OverloadedError, Reply, Request, UnavailableError
+from server.admission import Gate
+from server.buckets import with_local_model
+from server.logs import fields_of
+from server.metrics import Metrics
 
 if TYPE_CHECKING:
     from engine.engine import Engine
 
-_KEEP_ALIVE_SECONDS = 10
+_MOST_UNREAD = 16_384  # pieces of a stream, beyond what the socket holds
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.gate, self.metrics = settings, Gate(), Metrics(self._describe)
         self._engine: Engine | None = None
 
     def load(self) -> "Engine":
         from engine.engine import Engine  # takes seconds, and the server must be listening before that
 
-        self._engine = Engine(self.settings)
+        self._engine = Engine(with_local_model(self.settings), self.metrics)
         return self._engine
 
     def close(self) -> None:
         if self._engine:
             self._engine.close()
+
+    def check_ready(self) -> None:
+        if self.engine and self.gate.closed:
+            raise UnavailableError(SHUTTING_DOWN)
+
+    @property
+    def loaded(self) -> bool:
+        return self._engine is not None
 
     @property
     def failure(self) -> str | None:
@@ -44,10 +56,19 @@ class Service:
             raise UnavailableError(self.failure or "The model is still loading")
         return self._engine
 
+    def _describe(self) -> dict[str, Any]:
+        if not (engine := self._engine):
+            return {"ready": False}
+        return engine.describe() | {"ready": not (engine.failure or self.gate.closed), "adapters": engine.adapter_names}
+
+
+def service_of(http: HttpRequest) -> Service:
+    service: Service = http.app.state.service
+    return service
+
 
 def engine_of(http: HttpRequest) -> "Engine":
-    service: Service = http.app.state.service
-    return service.engine
+    return service_of(http).engine
 
 
 class Run:
@@ -56,6 +77,9 @@ class Run:
     def __init__(self, http: HttpRequest, requests: Sequence[Request], *, stream: bool = False) -> None:
         self._events: asyncio.Queue[tuple[int, Reply | Exception] | None] = asyncio.Queue()
         self._loop, self._unfinished = asyncio.get_running_loop(), len(requests)
+        self._most_unread = _MOST_UNREAD + len(requests)
+        self._log, self._overflowed = fields_of(http.scope), False
+        self._keep_alive_seconds = service_of(http).settings.keep_alive_seconds
         owner = hashlib.sha256(http.scope.get("tierserve.key", b"")).hexdigest()
         self._cancel = engine_of(http).submit(
             [replace(request, stream=stream, owner=owner) for request in requests],
@@ -79,7 +103,10 @@ class Run:
                 index, piece = event
                 if isinstance(piece, Exception):
                     raise piece
-                self._unfinished -= piece.finish is not None
+                if finish := piece.finish:
+                    self._unfinished -= 1
+                    for name in ("prompt_tokens", "cached_tokens", "generated_tokens"):
+                        self._log[name] = self._log.get(name, 0) + getattr(finish, name)
                 yield index, piece
         finally:
             timer.cancel()
@@ -88,7 +115,17 @@ class Run:
 
     def _deliver(self, index: int, event: Reply | Exception) -> None:
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+            self._loop.call_soon_threadsafe(self._keep, index, event)
+
+    def _keep(self, index: int, event: Reply | Exception) -> None:
+        if self._overflowed:
+            return
+        if self._events.qsize() >= self._most_unread:
+            self._overflowed, event = True, OverloadedError("The client has fallen too far behind in reading")
+            self._cancel()
+            while not self._events.empty():
+                self._events.get_nowait()
+        self._events.put_nowait((index, event))
 
     async def _watch(self, http: HttpRequest) -> None:
         while (await http.receive())["type"] != "http.disconnect":
@@ -98,6 +135,6 @@ class Run:
 
     async def _tick(self) -> None:
         while not self._watcher.done():
-            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+            await asyncio.sleep(self._keep_alive_seconds)
             if self._events.empty():
                 self._events.put_nowait(None)

@@ -3,35 +3,47 @@
 import time
 from typing import Any
 
-from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request as HttpRequest
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 
 from engine.parameters import MAX_CHOICES, MAX_STOPS
-from engine.request import UnavailableError
-from server.service import engine_of
+from engine.request import SHUTTING_DOWN, UnavailableError
+from server.service import engine_of, service_of
 from server.turns import adapter_named
+from server.wire import new_router
 
 VERSION = "0.1.0"
 _STARTED = int(time.time())
-router = APIRouter(tags=["Status"])
+router = new_router("Status")
 
 
 @router.get("/health")
 @router.get("/ping", include_in_schema=False)
-@router.get("/", include_in_schema=False)
 async def health(http: HttpRequest) -> Response:
     """200 when ready to generate, otherwise 503."""
-    engine_of(http)
+    service_of(http).check_ready()
     return Response()
+
+
+@router.get("/", include_in_schema=False)
+async def root(http: HttpRequest) -> Response:
+    """The playground for a browser, and TGI's health check for anything else."""
+    return RedirectResponse("playground") if "text/html" in http.headers.get("accept", "") else await health(http)
 
 
 @router.get("/live")
 async def live(http: HttpRequest) -> Response:
-    """200 while loading too; 503 only when a restart is needed."""
-    if failure := http.app.state.service.failure:
+    """200 while loading and draining too; 503 only when a restart is needed."""
+    if (failure := service_of(http).failure) and failure != SHUTTING_DOWN:
         raise UnavailableError(failure)
     return Response()
+
+
+@router.get("/metrics")
+async def metrics(http: HttpRequest) -> Response:
+    """In Prometheus's text format."""
+    return Response(generate_latest(service_of(http).metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/info")

@@ -1,6 +1,5 @@
 """Server-sent events."""
 
-import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,11 +8,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import StreamingResponse
 
 from engine.request import Reply
-from server.errors import EXPECTED, error_body
+from server.errors import error_body
+from server.logs import note_failure
 from server.service import Run
 from server.wire import to_json
 
-log = logging.getLogger("tierserve")
 DONE = "[DONE]"
 
 
@@ -48,9 +47,8 @@ def event_stream(
         except ClientDisconnect:
             pass
         except Exception as error:
-            if not isinstance(error, EXPECTED):
-                log.exception("A stream failed")
-            failure = error_body(http.url.path, error)[1]
+            note_failure(http.scope, error)
+            failure = error_body(http.scope["path"], error)[1]
             yield encode([{"type": "error", **failure} if named else failure])
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **(headers or {})}

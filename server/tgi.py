@@ -3,7 +3,6 @@
 import time
 from typing import TYPE_CHECKING, Annotated, Any
 
-from fastapi import APIRouter
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
@@ -15,12 +14,12 @@ from server.choices import best_first, repeated
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.tgi_shapes import TgiFields, TokenEvents, details
-from server.wire import json_response
+from server.wire import json_response, new_router
 
 if TYPE_CHECKING:
     from engine.engine import Engine
 
-router, root_router = APIRouter(tags=["TGI"]), APIRouter(tags=["TGI"])
+router, root_router = new_router("TGI"), new_router("TGI")
 
 
 class GenerateParameters(TgiFields, SamplingFields):

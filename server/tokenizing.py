@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fastapi import APIRouter
 from starlette.requests import Request as HttpRequest
 
 from engine.parameters import Body
@@ -10,8 +9,9 @@ from engine.request import RequestError
 from server.openai_chat import ChatBody
 from server.openai_common import TokenIds
 from server.service import engine_of
+from server.wire import new_router
 
-router = APIRouter(tags=["Tokens"])
+router = new_router("Tokens")
 
 
 class TokenizeBody(Body):
