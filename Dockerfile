@@ -1,9 +1,7 @@
-# Targets: cpu (the default), cuda, sagemaker. docs/deployment.md has the details.
+# Targets: cpu (the default), cuda, sagemaker and sagemaker-cuda. docs/deployment.md has the details.
 
 # Any Debian or Ubuntu whose python3 is 3.11 or later. CUDA's libraries come with torch, and its driver from the host.
 ARG BASE=debian:bookworm-slim
-# What the sagemaker target is built on: cpu or cuda.
-ARG SAGEMAKER_ON=cpu
 
 
 FROM ${BASE} AS system
@@ -63,8 +61,11 @@ USER 10001:10001
 
 
 # SageMaker needs its containers to run as root.
-# hadolint ignore=DL3006
-FROM ${SAGEMAKER_ON} AS sagemaker
+FROM cpu AS sagemaker
+# hadolint ignore=DL3002
+USER 0:0
+
+FROM cuda AS sagemaker-cuda
 # hadolint ignore=DL3002
 USER 0:0
 

@@ -182,4 +182,4 @@ async def messages(http: HttpRequest, body: MessagesBody) -> Response:
         "type": "message_start",
         "message": head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage},
     }
-    return event_stream(http, run, translate, opening=[start], closing=[{"type": "message_stop"}], named=True)
+    return event_stream(http, run, translate, opening=[start], closing=[{"type": "message_stop"}])

@@ -25,7 +25,7 @@ class Guards:
         self._checks_host = bool(self._hosts) or (_is_loopback(settings.host) and not self._keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_probe = scope["type"] != "http" or (scope["method"] == "GET" and scope["path"] in self._health_paths)
+        is_probe = scope["type"] != "http" or (scope["method"] != "POST" and scope["path"] in self._health_paths)
         refusal = None if is_probe else self._refusal(scope)
         await (error_response(scope["path"], refusal) if refusal else self._app)(scope, receive, send)
 

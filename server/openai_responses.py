@@ -203,6 +203,6 @@ async def responses(http: HttpRequest, body: ResponsesBody) -> Response:
 
     if body.stream:
         opening = [output.event(kind, response=output.response | {"output": []}) for kind in ("created", "in_progress")]
-        return event_stream(http, run, translate, opening=opening, named=True)
+        return event_stream(http, run, translate, opening=opening)
     await run_in_threadpool(list, translate(0, (await run.replies())[0]))
     return json_response(output.response)

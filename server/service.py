@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from configs.settings import Settings
-from engine.request import SHUTTING_DOWN, OverloadedError, Reply, Request, UnavailableError
+from engine.request import SHUTTING_DOWN, OverloadedError, Reply, Request, RequestError, UnavailableError
 from server.admission import Gate
 from server.buckets import with_local_model
 from server.logs import fields_of
@@ -75,6 +75,8 @@ class Run:
     """The engine requests behind one HTTP request. They are cancelled when its client leaves."""
 
     def __init__(self, http: HttpRequest, requests: Sequence[Request], *, stream: bool = False) -> None:
+        if len(requests) > (most := service_of(http).settings.max_queue):
+            raise RequestError(f"At most {most} sequences fit in one request (--max-queue)", "n")
         self._events: asyncio.Queue[tuple[int, Reply | Exception] | None] = asyncio.Queue()
         self._loop, self._unfinished = asyncio.get_running_loop(), len(requests)
         self._most_unread = _MOST_UNREAD + len(requests)

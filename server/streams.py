@@ -14,6 +14,7 @@ from server.service import Run
 from server.wire import to_json
 
 DONE = "[DONE]"
+_NAMED_EVENTS = ("/v1/messages", "/v1/responses")  # where an event's name is its "type"
 
 
 def event_stream(
@@ -23,33 +24,38 @@ def event_stream(
     *,
     opening: Iterable[Any] = (),
     closing: Iterable[Any] = (),
-    named: bool = False,
     headers: Mapping[str, str] | None = None,
 ) -> StreamingResponse:
-    """Sends the opening, each piece's translation, and the closing. If `named`, an event's name is its "type"."""
-
-    def encode(events: Iterable[Any]) -> bytes:
-        return b"".join(
-            (b"event: %s\n" % event["type"].encode() if named else b"")
-            + b"data: %s\n\n" % (DONE.encode() if event is DONE else to_json(event))
-            for event in events
-        )
+    """Sends the opening, each piece's translation, and the closing."""
+    path = http.scope["path"]
 
     async def body() -> AsyncIterator[bytes]:
         try:
-            if first := encode(opening):
+            if first := _encode(path, opening):
                 yield first
             async for event in run.pieces():
-                if chunk := encode(translate(*event)) if event else b": keep-alive\n\n":
+                if chunk := _encode(path, translate(*event)) if event else b": keep-alive\n\n":
                     yield chunk
-            if last := encode(closing):
+            if last := _encode(path, closing):
                 yield last
         except ClientDisconnect:
             pass
         except Exception as error:
             note_failure(http.scope, error)
-            failure = error_body(http.scope["path"], error)[1]
-            yield encode([{"type": "error", **failure} if named else failure])
+            yield error_event(path, error)
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **(headers or {})}
     return StreamingResponse(body(), media_type="text/event-stream", headers=headers)
+
+
+def error_event(path: str, error: Exception) -> bytes:
+    failure = error_body(path, error)[1]
+    return _encode(path, [{"type": "error", **failure} if path.endswith(_NAMED_EVENTS) else failure])
+
+
+def _encode(path: str, events: Iterable[Any]) -> bytes:
+    return b"".join(
+        (b"event: %s\n" % event["type"].encode() if path.endswith(_NAMED_EVENTS) else b"")
+        + b"data: %s\n\n" % (DONE.encode() if event is DONE else to_json(event))
+        for event in events
+    )

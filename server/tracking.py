@@ -56,6 +56,6 @@ class Tracking:
             status = _LEFT if left or status is None else status
             seconds = time.monotonic() - began
             self._metrics.answered(route, status, seconds, failed_midway=status == 200 and "error" in fields)
-            polled = scope["method"] == "GET" and status in (200, 503)
+            polled = scope["method"] != "POST" and status in (200, 503)
             fields |= {"status": status, "seconds": round(seconds, 3)}
             log.log(logging.DEBUG if polled else logging.INFO, "Request", extra={"fields": fields})

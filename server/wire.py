@@ -33,7 +33,11 @@ class _JsonRequest(HttpRequest):
 class _JsonRoute(APIRoute):
     def get_route_handler(self) -> Callable[[HttpRequest], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        return lambda http: handle(_JsonRequest(http.scope, http.receive))
+
+        async def handle_with_our_reader(http: HttpRequest) -> Response:
+            return await handle(_JsonRequest(http.scope, http.receive))
+
+        return handle_with_our_reader
 
 
 def new_router(protocol: str) -> APIRouter:

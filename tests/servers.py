@@ -5,11 +5,17 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from configs.settings import load_settings
+from server.process import HttpServer
+from server.service import Service
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TIERSERVE = [sys.executable, "-m", "server"]
@@ -29,9 +35,17 @@ class Server(httpx.Client):
         super().__init__(base_url=self.url, timeout=120)
 
     def health(self):
-        assert self.process.poll() is None, self.log.read_text()
+        assert not self.process or self.process.poll() is None, self.log.read_text()
         with suppress(httpx.TransportError):
             return self.get("/health").status_code
+
+    def requests(self):
+        return self.get("/info").json()["requests"]
+
+    def metrics(self):
+        """Each sample by its name, followed by its labels' values if it has any."""
+        samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
+        return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
 
     def ok(self, path, **body):
         response = self.post(path, json=body)
@@ -45,10 +59,14 @@ class Server(httpx.Client):
         return [item if item == "[DONE]" else json.loads(item) for item in data]
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @contextmanager
 def running_server(model, *options, wait=True):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [*TIERSERVE, "serve", str(model), "--port", str(port), *options]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
@@ -58,3 +76,40 @@ def running_server(model, *options, wait=True):
                 yield server
         finally:
             process.kill()
+
+
+@contextmanager
+def server_in_a_thread(model, **flags):
+    """In this process, so that a test can reach into its `engine`. It starts in a fraction of the time, too."""
+    service = Service(load_settings(model=str(model), port=0, **flags))
+    http, engine = HttpServer(service), service.load()
+    thread = threading.Thread(target=http.run, args=([http.listener],))
+    thread.start()
+    try:
+        with Server(None, http.port, None) as server:
+            server.engine, server.http, server.thread = engine, http, thread
+            yield server
+    finally:
+        http.should_exit = True
+        thread.join()
+
+
+def send_and_hold(server, body, path="/v1/completions", *, withheld=0):
+    """A connection that has sent a request, less its last bytes, and takes little of the reply until it is read."""
+    connection, content = socket.socket(), json.dumps(body)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.settimeout(60)
+    connection.connect(("127.0.0.1", server.port))
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nConnection: close\r\n"
+    connection.sendall(f"{head}Content-Length: {len(content) + withheld}\r\n\r\n{content}".encode())
+    return connection
+
+
+def read_all(connection):
+    return b"".join(iter(lambda: connection.recv(1 << 16), b"")).decode()
+
+
+def slow_down(monkeypatch, engine, seconds, before=lambda: None):
+    """Makes each of the engine's steps take longer, and do something first."""
+    run = engine.parts.runner.run
+    monkeypatch.setattr(engine.parts.runner, "run", lambda works: (time.sleep(seconds), before(), run(works))[-1])

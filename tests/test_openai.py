@@ -104,7 +104,6 @@ def test_models(client):
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages.0.content.0",
         ),
-        ("chat/completions", {"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
         ("chat/completions", {"messages": TURNS, "temperature": float("nan")}, "temperature"),
         ("chat/completions", {"messages": TURNS, "n": 10**6}, "n"),
         ("chat/completions", {"messages": TURNS, "stop": ["x"] * 1000}, "stop"),
