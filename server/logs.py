@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import time
 import traceback
 from datetime import UTC, datetime
@@ -33,6 +34,8 @@ def configure_logs(log_format: str) -> None:
     """Ours, uvicorn's and Python's warnings all go to standard error in one format."""
     output = logging.StreamHandler()
     output.setFormatter(_Json() if log_format == "json" else _Text())
+    if log_format == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # a bar would spoil the line after it
     logging.captureWarnings(True)
     for name, level in (("tierserve", logging.INFO), ("uvicorn", logging.WARNING), ("py.warnings", logging.WARNING)):
         logger = logging.getLogger(name)

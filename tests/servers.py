@@ -81,7 +81,7 @@ def running_server(model, *options, wait=True):
 @contextmanager
 def server_in_a_thread(model, **flags):
     """In this process, so that a test can reach into its `engine`. It starts in a fraction of the time, too."""
-    service = Service(load_settings(model=str(model), port=0, **flags))
+    service = Service(load_settings(model=str(model), **{"port": 0} | flags))
     http, engine = HttpServer(service), service.load()
     thread = threading.Thread(target=http.run, args=([http.listener],))
     thread.start()
@@ -107,6 +107,13 @@ def send_and_hold(server, body, path="/v1/completions", *, withheld=0):
 
 def read_all(connection):
     return b"".join(iter(lambda: connection.recv(1 << 16), b"")).decode()
+
+
+def fail_with(error):
+    def fail(*_):
+        raise error
+
+    return fail
 
 
 def slow_down(monkeypatch, engine, seconds, before=lambda: None):

@@ -51,6 +51,7 @@ def test_gauges_for_gateways_follow_the_queue_and_times_follow_the_steps(llama, 
 
 
 def test_paged_weights_show_as_on_disk_and_read(llama, monkeypatch):
+    monkeypatch.setattr("loaders.stored.CHUNK_BYTES", 8192)
     with server_in_a_thread(llama) as server:
         squeeze(monkeypatch, server.engine, 0)
         on_disk = wait_for(lambda: not (now := server.metrics())["tierserve_weight_bytes ram"] and now)

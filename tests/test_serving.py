@@ -10,7 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from server import service
-from tests.servers import SMOL, read_all, running_server, send_and_hold, server_in_a_thread, slow_down, wait_for
+from tests.servers import (
+    SMOL,
+    fail_with,
+    read_all,
+    running_server,
+    send_and_hold,
+    server_in_a_thread,
+    slow_down,
+    wait_for,
+)
 
 ENDLESS = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True}
 LONG = ENDLESS | {"max_tokens": 200}  # for the tiny model
@@ -23,13 +32,6 @@ STREAMS = {
     "/v1/messages": ASK,
     "/": {"inputs": "Hi", "parameters": {"max_new_tokens": 3}},
 }
-
-
-def fail_with(error):
-    def fail(*_):
-        raise error
-
-    return fail
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -191,6 +193,6 @@ def test_loading_is_alive_but_not_ready_and_sigterm_under_load_loses_nothing(lla
             uploading.sendall(b" ")
             assert read_all(uploading).startswith("HTTP/1.1 200")
         assert server.process.wait(30) == 0
-        lines = [json.loads(line) for line in server.log.read_text().splitlines() if line.startswith("{")]
+        lines = [json.loads(line) for line in server.log.read_text().splitlines()]
         assert sum(line.get("generated_tokens", 0) for line in lines) == 200 * (answered + 1) > 1600
         assert {line["level"] for line in lines} == {"INFO"}

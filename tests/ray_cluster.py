@@ -1,0 +1,31 @@
+"""python -m tests.ray_cluster PORT ARGUMENTS: a Ray on loopback that serves the application until its input ends."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from configs.folders import cache_folder
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as home:
+        # Even with usage statistics off, Ray asks the clouds' metadata services where it is, unless this file exists.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ |= {
+            "XDG_CACHE_HOME": str(cache_folder().parent),
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every part to loopback
+        }
+        import ray
+        from ray import serve
+
+        from server.ray_serve import Arguments, build
+
+        options = {"include_dashboard": False, "object_store_memory": 100 << 20, "_temp_dir": home}
+        ray.init("local", num_cpus=2, num_gpus=0, _node_ip_address="127.0.0.1", **options)
+        serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
+        serve.run(build(Arguments(**json.loads(sys.argv[2]))))
+        sys.stdin.read()
+        ray.shutdown()
