@@ -18,6 +18,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from configs.settings import Settings, load_settings
@@ -26,7 +27,7 @@ from server.admission import Admission, Gate
 from server.app import create_app
 from server.errors import error_response
 from server.guards import Guards
-from server.logs import configure_logs
+from server.logs import configure_logs, fields_of
 from server.service import Service
 from server.streams import error_event
 from server.wire import from_json, to_json
@@ -34,6 +35,7 @@ from server.wire import from_json, to_json
 # The public alias, in ray.serve.llm, cannot be imported without the rest of Ray's LLM stack.
 _PREFIX_ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
 _ROUTED_CHARACTERS = 16_384  # of a prompt
+_GATHER_SECONDS = 0.02  # between a stream's pieces
 _ATTEMPTS = 3  # replicas that one request may be given to, if each dies before it answers
 _SCOPE_KEYS = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
 
@@ -66,16 +68,27 @@ class Replica:
         self._service.load()
         self._app = create_app(self._service)
 
-    async def answer(self, call: Call) -> AsyncIterator[Message]:
-        """The ASGI messages of the response."""
+    async def answer(self, call: Call) -> AsyncIterator[list[Message]]:
+        """The response's ASGI messages, as many at a time as are ready: each of Ray's costs more than a token."""
         incoming: asyncio.Queue[Message] = asyncio.Queue()
-        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": call.body})
-        task = asyncio.create_task(self._app(call.scope, incoming.get, outgoing.put))
-        task.add_done_callback(lambda _: outgoing.put_nowait(None))
+        ready: list[Message] = []
+        changed = asyncio.Event()
+
+        async def send(message: Message) -> None:
+            ready.append(message)
+            if message["type"] == "http.response.body":
+                changed.set()
+
+        task = asyncio.create_task(self._app(call.scope, incoming.get, send))
+        task.add_done_callback(lambda _: changed.set())
         try:
-            while message := await outgoing.get():
-                yield message
+            while ready or not task.done():
+                await changed.wait()
+                changed.clear()
+                messages, ready[:] = ready[:], []
+                yield messages
+                await asyncio.sleep(_GATHER_SECONDS * (not task.done()))
         finally:
             task.cancel()
 
@@ -100,6 +113,8 @@ class Front:
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
+        if scope["path"] == "/live":  # any other request may wait in Ray's queue, or wake a replica
+            return await Response()(scope, receive, send)
         try:
             body = await HttpRequest(scope, receive).body() if scope["method"] == "POST" else b""
             call = Call({key: scope[key] for key in _SCOPE_KEYS}, body, _prompt(scope, body))
@@ -110,22 +125,19 @@ class Front:
     async def _relay(self, call: Call, send: Send) -> None:
         """A client that leaves has Ray cancel this, and with it the replica's work."""
         for _ in range(_ATTEMPTS):
-            start: Message | None = None  # held back, since until it is sent another replica can take over
-            begun = False
+            last: Message | None = None  # until something has been sent, another replica can take over
             try:
-                async for message in self._replicas.remote(call):
-                    if start is None:
-                        start = message
-                        continue
-                    if not begun:
-                        begun = True
-                        await send(start)
-                    await send(message)
+                # The router reads only positional arguments, so a call without a prompt goes by load alone.
+                async for messages in self._replicas.remote(call) if call.prompt else self._replicas.remote(call=call):
+                    for last in messages:
+                        await send(last)
                 return
             except RayActorError:
-                if begun:
+                if last and last.get("more_body"):
                     event = error_event(call.scope["path"], GenerationError("The replica that was answering died"))
-                    return await send({"type": "http.response.body", "body": event})
+                    await send({"type": "http.response.body", "body": event})
+                if last:
+                    return
             except BackPressureError:
                 raise OverloadedError("Every replica's queue is full") from None
             except DeploymentUnavailableError:
@@ -139,7 +151,7 @@ def _prompt(scope: Scope, body: bytes) -> str:
         if isinstance(given := from_json(body), dict):
             names = ("system", "instructions", "tools", "messages", "input", "inputs", "prompt", "instances")
             text = "".join(_text(given.get(name)) for name in names)
-            return f"{scope.get('tierserve.log', {}).get('key_number', '')}{text[:_ROUTED_CHARACTERS]}"
+            return f"{fields_of(scope).get('key_number', '')}{text[:_ROUTED_CHARACTERS]}"
     return ""
 
 

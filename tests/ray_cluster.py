@@ -8,6 +8,15 @@ from pathlib import Path
 
 from configs.folders import cache_folder
 
+
+def keep_to_loopback():
+    """In each worker. Serve opens a port for every replica on all addresses, and has no setting for that."""
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home:
         # Even with usage statistics off, Ray asks the clouds' metadata services where it is, unless this file exists.
@@ -24,6 +33,7 @@ if __name__ == "__main__":
         from server.ray_serve import Arguments, build
 
         options = {"include_dashboard": False, "object_store_memory": 100 << 20, "_temp_dir": home}
+        options["runtime_env"] = {"worker_process_setup_hook": "tests.ray_cluster.keep_to_loopback"}
         ray.init("local", num_cpus=2, num_gpus=0, _node_ip_address="127.0.0.1", **options)
         serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
         serve.run(build(Arguments(**json.loads(sys.argv[2]))))

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,6 +44,7 @@ def replicas(cluster):
 
 def started(cluster):
     """When each replica that now answers began. A request with no prompt goes to any."""
+    time.sleep(0.5)  # polling would starve a replica that is starting
     return {cluster.metrics()["process_start_time_seconds"] for _ in range(20)}
 
 
@@ -67,6 +69,9 @@ def load(cluster):
 
 
 def test_routes_streams_and_guards_are_the_server_s(cluster):
+    family = psutil.Process(cluster.process.pid).children(recursive=True)
+    addresses = {c.laddr.ip for child in family for c in child.net_connections() if c.status == psutil.CONN_LISTEN}
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     whole = cluster.ok("/v1/completions", **LONG)["choices"][0]["text"]
     *events, last = cluster.events("/v1/completions", **LONG, stream=True)
     assert ("".join(event["choices"][0]["text"] for event in events), last) == (whole, "[DONE]")
@@ -117,3 +122,12 @@ def test_killing_a_replica_under_load_fails_only_its_begun_streams_and_it_is_rep
     whole = [reply.json() for reply in replies if "json" in reply.headers["content-type"]]
     assert {reply["usage"]["completion_tokens"] for reply in whole} == {200}
     wait_for(lambda: len(now := started(cluster)) == 2 and now != before)
+
+
+def test_a_stream_whose_replica_dies_ends_in_an_error_event(cluster):
+    with cluster.stream("POST", "/v1/completions", json=LONG | {"max_tokens": 8000, "n": 8, "stream": True}) as reply:
+        next(lines := reply.iter_lines())
+        for replica in replicas(cluster):
+            replica.kill()
+        assert "The replica that was answering died" in list(lines)[-2]
+    assert cluster.get("/live").status_code == 200
