@@ -1,6 +1,10 @@
 """Puts a peer that has no server behind the part of /v1/completions that the benchmarks use.
 
-python benchmarks/peer_server.py handler|offload|openvino MODEL PORT THREADS [OFFLOAD_MIB]
+python benchmarks/peer_server.py KIND MODEL PORT THREADS [LIMIT_MIB]
+
+On the CPU: `handler` is transformers' `generate` in fp32, `offload` is bf16 with accelerate's disk offload, and there
+is `openvino`. On a GPU: `generate` in bf16, `int8` with bitsandbytes, `gpu-offload` with accelerate's offload to RAM,
+and transformers' continuous `batching`, or that with CUDA `graphs`.
 """
 
 import json
@@ -14,21 +18,42 @@ from typing import Any
 Generate = Callable[[list[list[int]], int], int]  # from prompts and a reply length, to the tokens generated
 
 
-def with_transformers(name: str, threads: int, offload_mib: int | None) -> Generate:
-    """The usual handler: `generate` in fp32, a request at a time. Or bf16 with accelerate's disk offload."""
+def load(kind: str, name: str, limit_mib: int) -> Any:
     import torch
     import transformers
 
-    torch.set_num_threads(threads)
-    options: dict[str, Any] = {"dtype": torch.float32}
-    if offload_mib is not None:
-        options = {"dtype": torch.bfloat16, "device_map": "auto", "max_memory": {"cpu": offload_mib << 20}}
-        options["offload_folder"] = tempfile.mkdtemp()
+    options: dict[str, Any] = {"dtype": torch.bfloat16, "device_map": "cuda"}
+    if kind == "handler":
+        options = {"dtype": torch.float32}
+    elif kind == "offload":
+        options |= {"device_map": "auto", "max_memory": {"cpu": limit_mib << 20}, "offload_folder": tempfile.mkdtemp()}
+    elif kind == "gpu-offload":
+        options |= {"device_map": "auto", "max_memory": {0: limit_mib << 20, "cpu": 1 << 40}}
+    elif kind == "int8":  # bitsandbytes computes in fp16
+        options |= {"dtype": torch.float16, "quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True)}
     transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+
+
+def with_continuous_batching(model: Any, *, graphs: bool) -> Generate:
+    import transformers
+
+    offline = {"auto_switch_to_flash": False}  # or it would download its flash attention kernel
+    config = transformers.ContinuousBatchingConfig(use_cuda_graph=graphs, **offline)
+    manager = model.init_continuous_batching(transformers.GenerationConfig(do_sample=False, eos_token_id=-1), config)
+    manager.start()
 
     def generate(prompts: list[list[int]], count: int) -> int:
-        tokens = torch.tensor(prompts)
+        return sum(len(manager.get_result().generated_tokens) for _ in manager.add_requests(prompts, count))
+
+    return generate
+
+
+def with_generate(model: Any) -> Generate:
+    import torch
+
+    def generate(prompts: list[list[int]], count: int) -> int:
+        tokens = torch.tensor(prompts, device="cuda" if model.device.type == "cuda" else "cpu")
         mask = torch.ones_like(tokens)
         reply = model.generate(tokens, attention_mask=mask, max_new_tokens=count, min_new_tokens=count, do_sample=False)
         return int(reply.numel() - tokens.numel())
@@ -78,4 +103,10 @@ if __name__ == "__main__":
     if kind == "openvino":
         serve(with_openvino(model, int(threads)), int(port))
     else:
-        serve(with_transformers(model, int(threads), int(rest[0]) if kind == "offload" else None), int(port))
+        import torch
+
+        torch.set_num_threads(int(threads))
+        loaded, batching = load(kind, model, int(rest[0]) if rest else 0), kind in ("batching", "graphs")
+        serve(
+            with_continuous_batching(loaded, graphs=kind == "graphs") if batching else with_generate(loaded), int(port)
+        )

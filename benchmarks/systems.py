@@ -70,6 +70,11 @@ def accelerate_offload(model: str, resident_mib: int) -> System:
     return System("accelerate offload", command, slow=True)
 
 
+def transformers_on_gpu(name: str, model: str, kind: str, *limit_mib: int, slow: bool = False) -> System:
+    command = [sys.executable, _PEER_SERVER, kind, model, "{port}", THREADS, *map(str, limit_mib)]
+    return System(name, command, batches_itself=False, slow=slow)
+
+
 def openvino(python: Path, gguf: str) -> System:
     return System("OpenVINO", [str(python), _PEER_SERVER, "openvino", gguf, "{port}", THREADS], batches_itself=False)
 

@@ -90,7 +90,7 @@ def test_a_wrong_fast_path_gives_way_and_says_so(tmp_path, monkeypatch, caplog):
 
 @pytest.mark.parametrize(
     ("model_type", "dtype", "ram"),
-    [("llama", None, 1 << 30), ("llama", None, 150_000), ("gpt2", torch.float32, 0), ("mixtral", None, 200_000)],
+    [("llama", None, 1 << 30), ("llama", None, 100_000), ("gpt2", torch.float32, 0), ("mixtral", None, 200_000)],
 )
 def test_streamed_weights_give_the_resident_ones_logits(tmp_path, describe, monkeypatch, model_type, dtype, ram):
     folder = small(tmp_path / "model", model_type, dtype or (torch.bfloat16 if REAL else torch.float16))
@@ -98,7 +98,8 @@ def test_streamed_weights_give_the_resident_ones_logits(tmp_path, describe, monk
     expected, size = logits_of(resident, prompts), resident.memory_figures()["weight_bytes"]
     monkeypatch.setattr("loaders.plan.LEAST_GPU_BYTES", 0)
     monkeypatch.setattr("loaders.gpu_layout.PIECE_BYTES", 8192)
-    monkeypatch.setattr("loaders.gpu_layout.AHEAD", 1)  # or the ring would be larger than the model
+    for module in ("gpu_layout", "ring", "uploads"):  # or the ring would be larger than the model
+        monkeypatch.setattr(f"loaders.{module}.AHEAD", 2)
     monkeypatch.setattr("loaders.tiers._ram_for_weights", lambda budget: ram * size // 400_000)
     describe(card(size * 3 // 4))
     parts = served(folder, offload_folder=tmp_path / "offload")
@@ -184,7 +185,7 @@ def test_batches_cached_prompts_and_drafts_leave_replies_unchanged(tmp_path, sta
     alone = [[token.id for token in plain.generate([request])[0].tokens] for request in requests]
     again = plain.generate(requests)
     assert [[token.id for token in reply.tokens] for reply in again] == alone
-    assert again[0].cached_tokens == 16
+    assert again[0].finish.cached_tokens == 16
     drafted = start(folder, speculate=str(folder), **flags)
     drafted.parts.speculator._costs.token_worth = lambda sequences: 100.0
     drafted.parts.speculator._costs.note_decode = lambda *_: None
@@ -221,7 +222,7 @@ def test_greedy_replies_beams_embeddings_and_saved_prompts(llama, start, tmp_pat
     assert torch.cosine_similarity(torch.tensor(embedded.embedding), torch.tensor(cpu_embedded.embedding), 0) > 0.999
     gpu.close()
     [restored] = start(llama, tier="gpu-fp16", **flags).generate(requests[:1])
-    assert (restored.cached_tokens, restored.tokens) == (32, beams.tokens)
+    assert (restored.finish.cached_tokens, restored.tokens) == (32, beams.tokens)
 
 
 @pytest.mark.gpu
