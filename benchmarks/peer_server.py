@@ -32,7 +32,7 @@ def load(kind: str, name: str, limit_mib: int) -> Any:
     elif kind == "int8":  # bitsandbytes computes in fp16
         options |= {"dtype": torch.float16, "quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True)}
     transformers.AutoTokenizer.from_pretrained(name)
-    return transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, use_kernels=False, **options)  # they are downloads
 
 
 def with_continuous_batching(model: Any, *, graphs: bool) -> Generate:

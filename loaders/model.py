@@ -70,6 +70,7 @@ def build_model(source: Source, config: Any, tensors: Mapping[str, torch.Tensor]
             generation_config=transformers.GenerationConfig(),
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            use_kernels=False,  # or on a GPU it would download code from the hub, and run it
             **options,
         )
     if missing := sorted(report["missing_keys"]):

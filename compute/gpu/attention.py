@@ -64,9 +64,9 @@ def _store(
         partner = load_total(partners, (is_query | is_key) & turned, split_stride, SPLITS)
         x = tl.fma(x, cosine, partner * tl.where(column < pairs, -sine, sine))
     tl.store(queries + (token * QUERY_HEADS + head) * KEY + column, x, is_query & (column < KEY))
-    target = cache + ((slot // _BLOCK * KEY_HEADS + key_head) * _BLOCK + slot % _BLOCK) * (KEY + VALUE) + column
-    tl.store(target, x, is_key & (column < KEY))
-    tl.store(target + KEY, value, is_key & (column < VALUE))
+    target = cache + (slot // _BLOCK * KEY_HEADS + key_head) * _BLOCK * (KEY + VALUE) + column
+    tl.store(target + slot % _BLOCK * KEY, x, is_key & (column < KEY))
+    tl.store(target + _BLOCK * KEY + slot % _BLOCK * VALUE, value, is_key & (column < VALUE))
 
 
 @triton.jit
@@ -115,10 +115,10 @@ def _over_segment(
     for first in range(start, tl.minimum(_segment_start(segment + 1), stop), _STRIDE):
         seen = first + tl.arange(0, _STRIDE)
         written = seen < stop
-        block = tl.load(blocks + seen // _BLOCK, written, 0)
-        entry = cache + (block * KEY_HEADS * _BLOCK + seen % _BLOCK) * (KEY + VALUE)
-        keys = tl.load(entry[None, :] + key_column[:, None], written[None, :] & (key_column[:, None] < KEY), 0.0)
-        values = tl.load(entry[:, None] + KEY + value_column, written[:, None] & (value_column[None, :] < VALUE), 0.0)
+        block = cache + tl.load(blocks + seen // _BLOCK, written, 0) * KEY_HEADS * _BLOCK * (KEY + VALUE)
+        key, value = block + seen % _BLOCK * KEY, block + _BLOCK * KEY + seen % _BLOCK * VALUE
+        keys = tl.load(key[None, :] + key_column[:, None], written[None, :] & (key_column[:, None] < KEY), 0.0)
+        values = tl.load(value[:, None] + value_column, written[:, None] & (value_column[None, :] < VALUE), 0.0)
         scores = tl.dot(query, keys) * scale
         if softcap is not None:
             scores = (2 * tl.sigmoid(2 * scores / softcap) - 1) * softcap

@@ -1,6 +1,6 @@
 """The paged KV cache on GPUs, and the table that tells kernels about a step.
 
-A layer's cache is [blocks, KV heads, BLOCK, key | value] in 16 bits, on that layer's device.
+A layer's cache is [blocks, KV heads, BLOCK keys | BLOCK values] in 16 bits, on that layer's device.
 """
 
 from array import array
@@ -46,7 +46,7 @@ class GpuCache(PagedCache):
         kinds = list(zip(layers, devices, strict=True))
         self._stacks = {
             (heads, device): torch.empty(
-                count, blocks + 1, heads.keys, BLOCK, heads.key_size + heads.value_size, dtype=dtype, device=device
+                count, blocks + 1, heads.keys, BLOCK * (heads.key_size + heads.value_size), dtype=dtype, device=device
             )
             for (heads, device), count in Counter(kinds).items()
         }

@@ -16,7 +16,7 @@ from compute.gpu.matrix import GpuMatrix, Slab
 _SPLIT_MULTIPLE = 256  # inputs; whole tiles of any size
 _MOST_SPLITS = 8
 _PROGRAMS = 3  # for each processor, at most, that splitting aims for
-_PREFETCH_BYTES = 16 << 20  # of a matrix, while earlier kernels finish
+_PREFETCH_BYTES = 4 << 20  # of a matrix, while earlier kernels finish
 
 
 class Tile(NamedTuple):
@@ -29,8 +29,22 @@ class Tile(NamedTuple):
 
 # By bytes of a weight. The first that holds all of a step's tokens is used, or else the last.
 TILES = {
-    1: [Tile(16, 64, 256, 4, 3), Tile(32, 64, 128, 4, 4), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 4, 4)],
-    2: [Tile(16, 64, 128, 4, 3), Tile(32, 64, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 4, 3)],
+    1: [
+        Tile(8, 32, 256, 2, 4),
+        Tile(16, 32, 256, 2, 4),
+        Tile(32, 64, 128, 4, 4),
+        Tile(64, 64, 128, 4, 3),
+        Tile(128, 64, 128, 4, 3),
+        Tile(256, 128, 64, 8, 4),
+    ],
+    2: [
+        Tile(8, 64, 128, 4, 4),
+        Tile(16, 64, 128, 4, 4),
+        Tile(32, 64, 128, 4, 3),
+        Tile(64, 64, 128, 4, 3),
+        Tile(128, 128, 64, 4, 4),
+        Tile(128, 256, 64, 8, 3),
+    ],
 }
 
 

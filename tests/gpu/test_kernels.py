@@ -36,7 +36,7 @@ def test_products_match_torch_and_do_not_depend_on_the_batch(shape, int8):
     x = torch.randn(150, shape[1], device=DEVICE).to(DTYPE)
     whole, expected = split_sums(matrix, x, bias), x.float() @ numbers.T
     torch.testing.assert_close(whole.sum(0), expected + bias, atol=1e-2, rtol=1e-4)
-    for tokens in (1, 17, 33):
+    for tokens in (1, 9, 17, 33, 65):
         torch.testing.assert_close(
             split_sums(matrix, x[:tokens], bias), whole[:, :tokens], atol=0 if REAL else 1e-3, rtol=0
         )
