@@ -55,6 +55,7 @@ class Stepper:
         except torch.OutOfMemoryError:
             self._shrink(step, owners)
         except Exception as error:
+            self._check_files()
             log.error("A step failed: %s", error, exc_info=not isinstance(error, LoadError))
             self._scheduler.discard_computed()
             cause = error if isinstance(error, LoadError) else type(error).__name__
@@ -63,8 +64,6 @@ class Stepper:
             )
         else:
             self._regrow()
-        # Checked after the weights were used and before anything is sent, so that no wrong text leaves.
-        self._check_files()
         for generation in active:
             if generation in self.generations:
                 if generation.writer.finished:
@@ -138,6 +137,8 @@ class Stepper:
         if speculator:
             speculator.extend(step, owners)
         logits = runner.run(step.works).to(self._parts.drawer.device)
+        # After the weights were read and before anything is sent, so that no wrong text leaves. A GPU is still busy.
+        self._check_files()
 
         rows = [
             (work.sequence, position) for work in step.works for position in range(work.stop - work.rows, work.stop)

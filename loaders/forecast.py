@@ -1,7 +1,7 @@
 """The plan for a model that is not loaded: what would be resident, and how fast it would decode."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +15,7 @@ from loaders.checkpoint import Checkpoint, Header
 from loaders.files import ALIGNMENT, WeightFile
 from loaders.model import load_config
 from loaders.pager import keeping_order
-from loaders.plan import LEAST_CONTEXT, Shape, TierPlan, find_gpus, plan_tiers
+from loaders.plan import LEAST_CONTEXT, Gpu, Shape, TierPlan, find_gpus, pinned_room, plan_tiers, weight_room
 from loaders.source import Source
 from loaders.stored import CHUNK_BYTES
 
@@ -33,10 +33,8 @@ def forecast(settings: Settings) -> dict[str, Any]:
     ]
     checkpoint = Checkpoint([source.fetch(name) for name in names if name not in remote])
     headers = [Header.parse(name, *fields) for shard in remote for name, fields in source.remote_header(shard).items()]
-    budget = limits.budget()
-    plans = plan_tiers(
-        settings, [*headers, *checkpoint.entries.values()], shape, budget, find_gpus(settings.gpu_memory)
-    )
+    budget, gpus = limits.budget(), find_gpus(settings.gpu_memory)
+    plans = plan_tiers(settings, [*headers, *checkpoint.entries.values()], shape, budget, gpus)
     chosen = next((plan for plan in plans if plan.usable), None)
     report = {
         "model": source.name,
@@ -47,7 +45,19 @@ def forecast(settings: Settings) -> dict[str, Any]:
     }
     if chosen and chosen.tier.startswith("cpu"):
         report |= _placement(chosen, shape, checkpoint.files[0] if checkpoint.files else None)
+    elif chosen:
+        report |= _gpu_placement(chosen, gpus, pinned_room(budget))
     return report
+
+
+def _gpu_placement(plan: TierPlan, gpus: Sequence[Gpu], ram: int) -> dict[str, Any]:
+    """Give or take the buffers that offloaded weights stream through."""
+    free = sum(gpu.free_bytes for gpu in gpus)
+    resident = min(plan.weight_bytes, weight_room(free, plan.weight_bytes, plan.context_bytes))
+    pinned = min(plan.weight_bytes - resident, ram)
+    places = [(f"{gpu.device} ({gpu.name})", resident * gpu.free_bytes // free) for gpu in gpus]
+    places += [("RAM", pinned), ("disk", plan.weight_bytes - resident - pinned)]
+    return {"places": [{"place": place, "weight_bytes": size} for place, size in places]}
 
 
 def _placement(plan: TierPlan, shape: Shape, file: WeightFile | None) -> dict[str, Any]:

@@ -18,12 +18,10 @@ from loaders.gpu_layout import Piece, cut, lay_out, total_size
 from loaders.gpu_weights import GpuWeights
 from loaders.lazy import LazyTensor
 from loaders.lazy_model import LazyModel
-from loaders.plan import GPU_SHARE, Gpu, TierPlan, stays_16_bit
+from loaders.plan import Gpu, TierPlan, stays_16_bit, weight_room
 from loaders.source import Source
 from loaders.stored import StoredMatrix
 from loaders.weight_cache import WeightCache
-
-_OFFLOADED_CONTEXT = 8192  # tokens of KV cache that weights make way for, once some must be streamed anyway
 
 
 class GpuModel(LazyModel):
@@ -37,7 +35,7 @@ class GpuModel(LazyModel):
         self._held: list[GpuWeights] = []
         super().__init__(source, config, checkpoint, adapters)
         self.gpus, self.home, self._ram_room, self._settings = gpus, gpus[0].device, ram_room, source.settings
-        self._context_bytes = plan.kv_token_bytes * (source.settings.max_context or _OFFLOADED_CONTEXT)
+        self._context_bytes = plan.context_bytes
         self._int8 = plan.tier == "gpu-int8"
         # A model trained in bf16 can overflow fp16. Beside 8-bit weights, bf16's precision is enough for any.
         wide = self._int8 or any(entry.dtype == torch.bfloat16 for entry in checkpoint.entries.values())
@@ -66,13 +64,11 @@ class GpuModel(LazyModel):
         free = sum(gpu.free_bytes for gpu in self.gpus)
         for index, gpu in enumerate(self.gpus):
             pieces = [piece for piece in self._pieces if owners.get(piece.stored.runs[0].name, 0) == index]
-            room = int(gpu.free_bytes * GPU_SHARE)
+            room = weight_room(gpu.free_bytes, total_size(pieces), self._context_bytes * gpu.free_bytes // free)
             if index == 0 and total_size(pieces + tables) <= room:  # or else their rows are read as needed
                 pieces += tables
-            if (size := total_size(pieces)) > room:
-                if self._int8:
-                    raise CapacityError(f"{in_units(size)} of weights, {in_units(room)} for them on {gpu.name}")
-                room -= min(self._context_bytes * gpu.free_bytes // free, room // 2)
+            if self._int8 and (size := total_size(pieces)) > room:
+                raise CapacityError(f"{in_units(size)} of weights, {in_units(room)} for them on {gpu.name}")
             layout = lay_out(pieces, room, self._ram_room * gpu.free_bytes // free)
             self._held.append(GpuWeights(pieces, layout, gpu.device, self.dtype, self._cache))
             self.matrices |= self._held[-1].matrices

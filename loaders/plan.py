@@ -23,6 +23,8 @@ LEAST_STEP = 32  # tokens
 _LOADING_BYTES = 128 << 20  # the tokenizer, the model's code and compiled kernels, which come after the plan
 GPU_SHARE = 0.85  # of free memory, for weights; the rest is for the KV cache and activations
 LEAST_GPU_BYTES = 384 << 20  # for weights to stream through
+_OFFLOADED_CONTEXT = 8192  # tokens of KV cache that weights make way for, once some must be streamed anyway
+_SERVING_BYTES = 1 << 30  # of RAM that a GPU tier leaves unpinned, for CUDA's libraries, loading and requests
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,16 @@ def gpu_room(device: torch.device, limit: int | None) -> int:
     except RuntimeError:  # the card is too full even to be opened, or is another program's alone
         return 0
     return free if limit is None else min(free, limit - torch.cuda.memory_reserved(device))
+
+
+def weight_room(free: int, weight_bytes: int, context_bytes: int) -> int:
+    """Bytes of a card that its weights may have."""
+    room = int(free * GPU_SHARE)
+    return room if weight_bytes <= room else room - min(context_bytes, room // 2)
+
+
+def pinned_room(budget: Budget) -> int:
+    return max(budget.usable - budget.private - _SERVING_BYTES, 0)
 
 
 def find_gpus(limit: int | None) -> list[Gpu]:
@@ -97,6 +109,7 @@ class TierPlan:
     weight_bytes: int = 0
     room_bytes: int = 0  # for weights, buffers and the KV cache together
     kv_token_bytes: int = 0
+    context_bytes: int = 0  # GPU tiers: of KV cache, kept free where weights are offloaded
     # CPU tiers: bytes that a step multiplies by, for each part of the model.
     dense: dict[str, int] = field(default_factory=dict)
     expert_bytes: int = 0
@@ -106,13 +119,16 @@ class TierPlan:
 def plan_tiers(
     settings: Settings, headers: Sequence[Header], shape: Shape, budget: Budget, gpus: Sequence[Gpu]
 ) -> list[TierPlan]:
+    context = settings.max_context or _OFFLOADED_CONTEXT
     return [
-        _plan_gpu(tier, headers, shape, gpus) if tier.startswith("gpu") else _plan_cpu(tier, headers, shape, budget)
+        _plan_gpu(tier, headers, shape, gpus, context)
+        if tier.startswith("gpu")
+        else _plan_cpu(tier, headers, shape, budget)
         for tier in settings.tier
     ]
 
 
-def _plan_gpu(tier: Tier, headers: Sequence[Header], shape: Shape, gpus: Sequence[Gpu]) -> TierPlan:
+def _plan_gpu(tier: Tier, headers: Sequence[Header], shape: Shape, gpus: Sequence[Gpu], context: int) -> TierPlan:
     if not gpus:
         return TierPlan(tier, False, "no CUDA GPU with free memory" if torch.cuda.is_available() else "no CUDA GPU")
     if tier == "gpu-int8" and not importlib.util.find_spec("bitsandbytes"):
@@ -126,7 +142,9 @@ def _plan_gpu(tier: Tier, headers: Sequence[Header], shape: Shape, gpus: Sequenc
     reason = (
         f"{in_units(size)} of weights, {in_units(room)} of GPU memory for them" + "; the rest is offloaded" * offloaded
     )
-    return TierPlan(tier, size <= room or offloaded, reason, size, room, 2 * shape.kv_numbers)
+    return TierPlan(
+        tier, size <= room or offloaded, reason, size, room, 2 * shape.kv_numbers, 2 * shape.kv_numbers * context
+    )
 
 
 def stays_16_bit(header: Header, vocabulary: int) -> bool:

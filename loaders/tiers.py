@@ -10,19 +10,18 @@ import torch
 
 from configs.settings import Settings
 from loaders.adapters import Adapters
-from loaders.budget import Budget, Limits
+from loaders.budget import Limits
 from loaders.checkpoint import Checkpoint
 from loaders.cpu_tier import CpuModel
 from loaders.errors import CapacityError, first_line
 from loaders.gpu_tier import GpuModel
 from loaders.lazy_model import LazyModel
 from loaders.model import load_config, load_tokenizer
-from loaders.plan import Shape, TierPlan, find_gpus, plan_tiers
+from loaders.plan import Shape, TierPlan, find_gpus, pinned_room, plan_tiers
 from loaders.source import Source
 
 log = logging.getLogger("tierserve")
 _DEFAULT_CONTEXT = 32768  # for models that state none
-_SERVING_BYTES = 1 << 30  # of RAM that a GPU tier leaves unpinned, for CUDA's libraries, loading and requests
 Served = TypeVar("Served")
 
 
@@ -70,10 +69,6 @@ class LoadedModel:
         return min(self.shape.vocabulary, len(self.tokenizer))
 
 
-def _ram_for_weights(budget: Budget) -> int:
-    return budget.usable - budget.private - _SERVING_BYTES
-
-
 def load(settings: Settings, limits: Limits, finish: Callable[[LoadedModel], Served]) -> Served:
     """`finish` takes the rest of the memory that serving needs, so that a tier can still hand over if it runs out."""
     named = Source(settings)
@@ -94,7 +89,7 @@ def load(settings: Settings, limits: Limits, finish: Callable[[LoadedModel], Ser
         if not plan.usable:
             raise CapacityError(plan.reason)
         held: LazyModel = (
-            GpuModel(source, config, checkpoint, plan, gpus, _ram_for_weights(budget), adapters)
+            GpuModel(source, config, checkpoint, plan, gpus, pinned_room(budget), adapters)
             if plan.tier.startswith("gpu")
             else CpuModel(source, config, checkpoint, plan.tier, plan.room_bytes, adapters)
         )

@@ -25,6 +25,11 @@ def show_plan(settings: Settings, *, as_json: bool) -> None:
             verdict = "serves" if tier["tier"] == report["tier"] else "standby" if tier["usable"] else "passed over"
             tiers.add_row(tier["tier"], verdict, tier["reason"])
         console.print(tiers)
+        if "places" in report:
+            places = Table("Place", "Weights")
+            for place in report["places"]:
+                places.add_row(place["place"], in_units(place["weight_bytes"]))
+            console.print(places)
         if "parts" in report:
             parts = Table("Weights", "Resident", "Streamed")
             columns = [[part[key] for part in report["parts"]] for key in ("part", "resident_bytes", "streamed_bytes")]

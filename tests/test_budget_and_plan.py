@@ -10,7 +10,9 @@ import torch
 from configs.settings import SettingsError, load_settings
 from loaders.budget import Budget, Limits
 from loaders.checkpoint import Header
+from loaders.forecast import forecast
 from loaders.plan import Gpu, Shape, plan_tiers
+from server.plan_view import show_plan
 from tests.servers import SMOL, TIERSERVE
 
 GIB = 1 << 30
@@ -83,6 +85,17 @@ def test_plan_command_accounts_for_every_weight():
     assert resident + streamed == pytest.approx(134.5e6 * 1.5, rel=0.02)
     assert streamed > 0
     assert "output head" in subprocess.run(command, capture_output=True, check=True, text=True).stdout
+
+
+def test_plan_shows_where_a_gpu_tier_puts_its_weights(monkeypatch, capsys):
+    monkeypatch.setattr("loaders.forecast.find_gpus", lambda limit: [Gpu("small", 1 << 28, True, torch.device("cuda"))])
+    monkeypatch.setattr("loaders.plan.LEAST_GPU_BYTES", 0)
+    monkeypatch.setattr("loaders.forecast.pinned_room", lambda budget: 50 << 20)
+    settings = load_settings(model=SMOL, tier="gpu-fp16")
+    card, ram, disk = (place["weight_bytes"] for place in forecast(settings)["places"])
+    assert (0 < card < 1 << 28, ram, card + ram + disk) == (True, 50 << 20, pytest.approx(134.5e6 * 2, rel=0.01))
+    show_plan(settings, as_json=False)
+    assert "cuda (small)" in capsys.readouterr().out
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):

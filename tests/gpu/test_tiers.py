@@ -100,7 +100,7 @@ def test_streamed_weights_give_the_resident_ones_logits(tmp_path, describe, monk
     monkeypatch.setattr("loaders.gpu_layout.PIECE_BYTES", 8192)
     for module in ("gpu_layout", "ring", "uploads"):  # or the ring would be larger than the model
         monkeypatch.setattr(f"loaders.{module}.AHEAD", 2)
-    monkeypatch.setattr("loaders.tiers._ram_for_weights", lambda budget: ram * size // 400_000)
+    monkeypatch.setattr("loaders.tiers.pinned_room", lambda budget: ram * size // 400_000)
     describe(card(size * 3 // 4))
     parts = served(folder, offload_folder=tmp_path / "offload")
     for _ in range(2):
