@@ -130,12 +130,19 @@ def _on_cpu(settings: Settings, limits: Limits, model: LoadedModel, findings: Fi
 def _on_gpu(settings: Settings, limits: Limits, model: LoadedModel, findings: Findings, context: int) -> _Machinery:
     if settings.speculate == "self":
         raise SettingsError("--speculate self needs a CPU tier: on a GPU, name a smaller model")
-    setups = [GpuSetup(settings, model, findings)]
-    if settings.speculate not in ("auto", "off", "ngram") and findings.attention:
-        setups.append(small_model(settings, limits, model, "gpu-fp16", context, partial(GpuSetup, settings)))
-    one_block = sum((setup.block_bytes() for setup in setups), Counter[torch.device]())
-    sizes = _within_blocks(setups[0].sizes(context, one_block), one_block.total())
+    small = None
+    if settings.speculate not in ("auto", "off", "ngram") and findings.attention:  # first, so that it is resident
+        small = small_model(settings, limits, model, "gpu-fp16", context, partial(GpuSetup, settings))
+    setups = [GpuSetup(settings, model, findings, small), *filter(None, [small])]
+
+    def measure() -> tuple[RunnerSizes, Counter[torch.device]]:
+        one_block = sum((setup.block_bytes() for setup in setups), Counter[torch.device]())
+        return _within_blocks(setups[0].sizes(context, one_block), one_block.total()), one_block
+
+    sizes, one_block = measure()
     runner, *draft_runners = (setup.runner(sizes) for setup in setups)
+    if not runner.cache:  # the model's own is larger than the paged one that may have been expected
+        sizes, one_block = measure()
     drawer = setups[0].drawer(sizes.max_rows)
     drafters = free_drafters(settings, rewinds=all(own.cache for own in (runner, *draft_runners)))
     drafters += [ModelDrafter(own, drawer, sizes.max_tokens, shares_cache=False) for own in draft_runners]

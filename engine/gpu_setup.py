@@ -13,6 +13,8 @@ from configs.settings import Settings
 from engine.runners.general import GeneralRunner
 from engine.runners.probe import Findings, RunnerSizes, use_attention
 from engine.runners.runner import Runner
+from engine.sequence import Sequence, Work
+from loaders.errors import CapacityError
 from loaders.plan import LEAST_STEP, gpu_room
 from loaders.tiers import LoadedModel
 
@@ -22,14 +24,17 @@ if TYPE_CHECKING:
 log = logging.getLogger("tierserve")
 _STEP, _ROWS = 2048, 128  # tokens and rows of logits in a step, where memory allows
 _LOGIT_COPIES = 5  # a pass's own, a graph's two, and the drawer's two
+_ANGLE_COPIES = 4  # of the rotary table: two kinds, and two more while one is built
 _MARGIN = 256 << 20  # for kernels, graphs and fragments
 
 
 class GpuSetup:
-    def __init__(self, settings: Settings, model: LoadedModel, findings: Findings) -> None:
+    def __init__(
+        self, settings: Settings, model: LoadedModel, findings: Findings, beside: "GpuSetup | None" = None
+    ) -> None:
         assert model.gpu
         self._settings, self._model, self._gpu, self._findings = settings, model, model.gpu, findings
-        self._gpu.place()
+        self._gpu.place(beside._gpu if beside else None)
         self._fast: FastPaths | None = None
         if not importlib.util.find_spec("triton"):
             log.warning("Triton is not installed, so the GPU's fast paths are off")
@@ -39,10 +44,11 @@ class GpuSetup:
             from engine.runners.gpu import choice
 
             self._fast = choice.FastPaths(model, findings)
+        self._paged = bool(self._fast and self._fast.can_page_attention)
 
     def block_bytes(self) -> Counter[torch.device]:
         sizes: Counter[torch.device] = Counter()
-        if self._fast and self._fast.can_page_attention:
+        if self._paged:
             for module, layer in zip(self._findings.attending, self._findings.attention or (), strict=True):
                 heads = layer.heads
                 sizes[self._gpu.device_of(module)] += 2 * BLOCK * heads.keys * (heads.key_size + heads.value_size)
@@ -58,10 +64,16 @@ class GpuSetup:
         settings, shape = self._settings, self._model.shape
         rooms = {gpu.device: gpu_room(gpu.device, settings.gpu_memory) for gpu in self._gpu.gpus}
         share, row_bytes = min(rooms.values()) // 6, _LOGIT_COPIES * 4 * shape.vocabulary
-        max_tokens = max(LEAST_STEP, min(_STEP, share // shape.activation_bytes))
+        token_bytes = shape.activation_bytes + shape.routed_bytes
+        max_tokens = max(LEAST_STEP, min(_STEP, share // token_bytes))
         max_rows = max(LEAST_STEP, min(max(_ROWS, settings.max_batch), share // row_bytes))
-        taken = max_tokens * shape.activation_bytes + max_rows * row_bytes + min(_MARGIN, share)
-        blocks = min((rooms[device] * 19 // 20 - taken) // size for device, size in block_bytes.items() if size)
+        taken = max_tokens * token_bytes + max_rows * row_bytes + min(_MARGIN, share)
+        angles = (
+            _ANGLE_COPIES * 4 * BLOCK * max((own.heads.key_size for own in self._findings.attention or ()), default=0)
+        )
+        blocks = min(
+            (rooms[device] * 19 // 20 - taken) // (size + angles) for device, size in block_bytes.items() if size
+        )
         cached = blocks // 8 if settings.prefix_cache is None else settings.prefix_cache // block_bytes.total()
         return RunnerSizes(
             max_tokens, max_rows, context, min(blocks, settings.max_batch * -(-context // BLOCK) + cached)
@@ -71,7 +83,12 @@ class GpuSetup:
         if runner := self._fast and self._fast.runner(sizes):
             return runner
         use_attention(self._gpu.module, self._findings.usual_attention)
-        return GeneralRunner(self._gpu.module, self._findings.continuation, self._gpu.weights, self._model.adapters)
+        self._paged = False
+        plain = GeneralRunner(self._gpu.module, self._findings.continuation, self._gpu.weights, self._model.adapters)
+        # The first pass on the card. If it raises, the next tier is tried.
+        if not plain.run([Work(Sequence([1, 2]), 0, 2, 2)]).isfinite().all():
+            raise CapacityError(f"the model's logits are not finite in {self._gpu.dtype}")
+        return plain
 
     def drawer(self, max_rows: int) -> Draws:
         return (self._fast and self._fast.drawer()) or Drawer(max_rows)

@@ -1,9 +1,8 @@
 """The engine's step: schedule, run, record."""
 
 import logging
+import re
 import time
-
-import torch
 
 from engine.assembly import Assembly
 from engine.generation import Generation
@@ -14,6 +13,7 @@ from loaders.errors import LoadError
 from loaders.plan import LEAST_STEP
 
 log = logging.getLogger("tierserve")
+_OUT_OF_GPU_MEMORY = re.compile("out of memory|CUBLAS_STATUS_ALLOC_FAILED")  # as torch, CUDA and Triton say it
 _PATIENCE = 256  # good steps, before a step that ran out of memory may double again
 
 
@@ -52,16 +52,14 @@ class Stepper:
             generation.writer.started_at = generation.writer.started_at or time.monotonic()
         try:
             self._run(step, owners)
-        except torch.OutOfMemoryError:
-            self._shrink(step, owners)
         except Exception as error:
             self._check_files()
-            log.error("A step failed: %s", error, exc_info=not isinstance(error, LoadError))
-            self._scheduler.discard_computed()
-            cause = error if isinstance(error, LoadError) else type(error).__name__
-            self.fail(
-                [g for g in active if g in self.generations], GenerationError(f"The model failed to run: {cause}")
-            )
+            if gpu := self._parts.model.gpu:
+                gpu.check_cards()
+            if isinstance(error, RuntimeError) and _OUT_OF_GPU_MEMORY.search(str(error)):
+                self._shrink(step, owners)
+            else:
+                self._abandon(active, error)
         else:
             self._regrow()
         for generation in active:
@@ -92,6 +90,12 @@ class Stepper:
         for weights in (self._parts.model.held, self._parts.draft and self._parts.draft.weights):
             if weights:
                 weights.close()
+
+    def _abandon(self, active: list[Generation], error: Exception) -> None:
+        log.error("A step failed: %s", error, exc_info=not isinstance(error, LoadError))
+        self._scheduler.discard_computed()
+        cause = error if isinstance(error, LoadError) else type(error).__name__
+        self.fail([g for g in active if g in self.generations], GenerationError(f"The model failed to run: {cause}"))
 
     def _shrink(self, step: Step, owners: dict[Sequence, Generation]) -> None:
         """After a step that ran out of GPU memory. Only a request that does so alone, in a least step, fails."""

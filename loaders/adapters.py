@@ -128,6 +128,7 @@ class Adapters:
 
     def detach(self) -> None:
         self._deltas = {}
+        _selected.set({})
 
     def changes(self, module: torch.nn.Module) -> bool:
         return module in self._deltas

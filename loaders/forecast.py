@@ -1,7 +1,7 @@
 """The plan for a model that is not loaded: what would be resident, and how fast it would decode."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +15,7 @@ from loaders.checkpoint import Checkpoint, Header
 from loaders.files import ALIGNMENT, WeightFile
 from loaders.model import load_config
 from loaders.pager import keeping_order
-from loaders.plan import LEAST_CONTEXT, Gpu, Shape, TierPlan, find_gpus, pinned_room, plan_tiers, weight_room
+from loaders.plan import LEAST_CONTEXT, Shape, TierPlan, find_gpus, pinned_room, plan_tiers, weight_room
 from loaders.source import Source
 from loaders.stored import CHUNK_BYTES
 
@@ -46,16 +46,16 @@ def forecast(settings: Settings) -> dict[str, Any]:
     if chosen and chosen.tier.startswith("cpu"):
         report |= _placement(chosen, shape, checkpoint.files[0] if checkpoint.files else None)
     elif chosen:
-        report |= _gpu_placement(chosen, gpus, pinned_room(budget))
+        report |= _gpu_placement(chosen, pinned_room(budget))
     return report
 
 
-def _gpu_placement(plan: TierPlan, gpus: Sequence[Gpu], ram: int) -> dict[str, Any]:
+def _gpu_placement(plan: TierPlan, ram: int) -> dict[str, Any]:
     """Give or take the buffers that offloaded weights stream through."""
-    free = sum(gpu.free_bytes for gpu in gpus)
+    free = sum(gpu.free_bytes for gpu in plan.gpus)
     resident = min(plan.weight_bytes, weight_room(free, plan.weight_bytes, plan.context_bytes))
     pinned = min(plan.weight_bytes - resident, ram)
-    places = [(f"{gpu.device} ({gpu.name})", resident * gpu.free_bytes // free) for gpu in gpus]
+    places = [(f"{gpu.device} ({gpu.name})", resident * gpu.free_bytes // free) for gpu in plan.gpus]
     places += [("RAM", pinned), ("disk", plan.weight_bytes - resident - pinned)]
     return {"places": [{"place": place, "weight_bytes": size} for place, size in places]}
 

@@ -1,7 +1,7 @@
 """A model on a GPU tier. It is built and probed on the CPU, where that costs nothing, and then placed."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -18,7 +18,7 @@ from loaders.gpu_layout import Piece, cut, lay_out, total_size
 from loaders.gpu_weights import GpuWeights
 from loaders.lazy import LazyTensor
 from loaders.lazy_model import LazyModel
-from loaders.plan import Gpu, TierPlan, stays_16_bit, weight_room
+from loaders.plan import TierPlan, stays_16_bit, weight_room
 from loaders.source import Source
 from loaders.stored import StoredMatrix
 from loaders.weight_cache import WeightCache
@@ -28,18 +28,18 @@ class GpuModel(LazyModel):
     """Activations are fp32 between products. The first GPU holds whatever belongs to no layer."""
 
     def __init__(
-        self, source: Source, config: Any, checkpoint: Checkpoint, plan: TierPlan, gpus: Sequence[Gpu],
-        ram_room: int, adapters: Adapters,
+        self, source: Source, config: Any, checkpoint: Checkpoint, plan: TierPlan, ram_room: int, adapters: Adapters,
     ) -> None:  # fmt: skip
         self.matrices: dict[StoredMatrix, GpuMatrix] = {}  # once placed
         self._held: list[GpuWeights] = []
         super().__init__(source, config, checkpoint, adapters)
-        self.gpus, self.home, self._ram_room, self._settings = gpus, gpus[0].device, ram_room, source.settings
+        self.gpus, self.home = plan.gpus, plan.gpus[0].device
+        self._ram_room, self._settings = ram_room, source.settings
         self._context_bytes = plan.context_bytes
         self._int8 = plan.tier == "gpu-int8"
         # A model trained in bf16 can overflow fp16. Beside 8-bit weights, bf16's precision is enough for any.
         wide = self._int8 or any(entry.dtype == torch.bfloat16 for entry in checkpoint.entries.values())
-        self.dtype = torch.bfloat16 if wide and all(gpu.has_bf16 for gpu in gpus) else torch.float16
+        self.dtype = torch.bfloat16 if wide and all(gpu.has_bf16 for gpu in self.gpus) else torch.float16
 
         lists = (part for part in self.module.get_decoder().modules() if isinstance(part, torch.nn.ModuleList))
         self._layers = max(lists, key=_lazy_numbers, default=torch.nn.ModuleList())
@@ -56,7 +56,8 @@ class GpuModel(LazyModel):
     def device_of(self, module: torch.nn.Module) -> torch.device:
         return self.gpus[self._owners.get(module, 0)].device
 
-    def place(self) -> None:
+    def place(self, beside: "GpuModel | None" = None) -> None:
+        """`beside` is a model that has been placed since the plan was made."""
         self._limit(self._settings.gpu_memory)
         owners = {run: self._owners[part] for part in self._owners for run in _lazy_runs(part)}
         only_looked_up = [stored for stored in self.weights.tables if stored not in self.weights.matrices]
@@ -64,7 +65,8 @@ class GpuModel(LazyModel):
         free = sum(gpu.free_bytes for gpu in self.gpus)
         for index, gpu in enumerate(self.gpus):
             pieces = [piece for piece in self._pieces if owners.get(piece.stored.runs[0].name, 0) == index]
-            room = weight_room(gpu.free_bytes, total_size(pieces), self._context_bytes * gpu.free_bytes // free)
+            left = gpu.free_bytes - (beside.bytes_on(gpu.device) if beside else 0)
+            room = weight_room(left, total_size(pieces), self._context_bytes * gpu.free_bytes // free)
             if index == 0 and total_size(pieces + tables) <= room:  # or else their rows are read as needed
                 pieces += tables
             if self._int8 and (size := total_size(pieces)) > room:
@@ -80,6 +82,9 @@ class GpuModel(LazyModel):
         self.multiply_by(GpuMatrix.plain_product)
         self._move_the_rest()
 
+    def bytes_on(self, device: torch.device) -> int:
+        return sum(held.gpu_bytes for gpu, held in zip(self.gpus, self._held, strict=True) if gpu.device == device)
+
     def multiply_by(self, product: Callable[[GpuMatrix, torch.Tensor], torch.Tensor]) -> None:
         self.weights.products = {stored: partial(product, matrix) for stored, matrix in self.matrices.items()}
 
@@ -92,6 +97,11 @@ class GpuModel(LazyModel):
             "bytes_uploaded": sum(uploads.bytes_read for uploads in rings),
             "bytes_read": sum(uploads.disk.bytes_read for uploads in rings),
         }
+
+    def check_cards(self) -> None:
+        """Raises after a fault that CUDA never recovers from."""
+        for gpu in self.gpus:
+            torch.get_device_module(gpu.device).synchronize(gpu.device)
 
     def close(self) -> None:
         self._limit(None)

@@ -73,6 +73,7 @@ class Shape:
     activation_bytes: int  # for each token of a step
     routed_share: float  # of the experts, for one token
     tied: bool
+    routed_bytes: int = 0  # more activations for each token, where all of its experts are computed together
 
     @classmethod
     def of(cls, config: Any) -> "Shape":
@@ -87,12 +88,14 @@ class Shape:
         width = first("num_key_value_heads", default=heads) * first("head_dim", default=hidden // heads)
         inner = first("intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
         experts = first("num_local_experts", "num_experts", "n_routed_experts", default=1)
+        routed = first("num_experts_per_tok", "num_experts_per_token", default=experts)
         return cls(
             vocabulary=text.vocab_size,
             kv_numbers=2 * width * first("num_hidden_layers", default=1),
             activation_bytes=4 * (4 * inner + 8 * hidden),
-            routed_share=first("num_experts_per_tok", "num_experts_per_token", default=experts) / experts,
+            routed_share=routed / experts,
             tied=bool(getattr(config, "tie_word_embeddings", False)),
+            routed_bytes=16 * routed * (hidden + first("moe_intermediate_size", default=inner)) if experts > 1 else 0,
         )
 
 
@@ -109,7 +112,9 @@ class TierPlan:
     weight_bytes: int = 0
     room_bytes: int = 0  # for weights, buffers and the KV cache together
     kv_token_bytes: int = 0
-    context_bytes: int = 0  # GPU tiers: of KV cache, kept free where weights are offloaded
+    # GPU tiers: the cards to use, and bytes of KV cache that are kept free where weights are offloaded.
+    gpus: Sequence[Gpu] = ()
+    context_bytes: int = 0
     # CPU tiers: bytes that a step multiplies by, for each part of the model.
     dense: dict[str, int] = field(default_factory=dict)
     expert_bytes: int = 0
@@ -137,14 +142,24 @@ def _plan_gpu(tier: Tier, headers: Sequence[Header], shape: Shape, gpus: Sequenc
     for header in headers:
         if not _is_read_by_row(header, shape, has_head):
             size += header.count * (2 if tier == "gpu-fp16" or stays_16_bit(header, shape.vocabulary) else 1)
+    token_bytes = 2 * shape.kv_numbers
+    gpus = _fewest(gpus, size + token_bytes * context)
     room = int(sum(gpu.free_bytes for gpu in gpus) * GPU_SHARE)
     offloaded = tier == "gpu-fp16" and LEAST_GPU_BYTES <= room < size
     reason = (
         f"{in_units(size)} of weights, {in_units(room)} of GPU memory for them" + "; the rest is offloaded" * offloaded
     )
-    return TierPlan(
-        tier, size <= room or offloaded, reason, size, room, 2 * shape.kv_numbers, 2 * shape.kv_numbers * context
-    )
+    return TierPlan(tier, size <= room or offloaded, reason, size, room, token_bytes, gpus, token_bytes * context)
+
+
+def _fewest(gpus: Sequence[Gpu], wanted: int) -> list[Gpu]:
+    """The freest cards that hold that many bytes. Cards work in turn, so more would be no faster."""
+    first, *others = sorted(gpus, key=lambda gpu: -gpu.free_bytes)
+    taken = [first]
+    for gpu in others:
+        if sum(own.free_bytes for own in taken) * GPU_SHARE < wanted and gpu.free_bytes * GPU_SHARE >= LEAST_GPU_BYTES:
+            taken.append(gpu)
+    return [gpu for gpu in gpus if gpu in taken]
 
 
 def stays_16_bit(header: Header, vocabulary: int) -> bool:

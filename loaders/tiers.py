@@ -89,7 +89,7 @@ def load(settings: Settings, limits: Limits, finish: Callable[[LoadedModel], Ser
         if not plan.usable:
             raise CapacityError(plan.reason)
         held: LazyModel = (
-            GpuModel(source, config, checkpoint, plan, gpus, pinned_room(budget), adapters)
+            GpuModel(source, config, checkpoint, plan, pinned_room(budget), adapters)
             if plan.tier.startswith("gpu")
             else CpuModel(source, config, checkpoint, plan.tier, plan.room_bytes, adapters)
         )

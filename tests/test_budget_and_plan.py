@@ -72,6 +72,11 @@ def test_the_first_tier_that_fits_is_taken(gpu_gib, ram_gib, tier, words):
     assert words in chosen.reason
 
 
+@pytest.mark.parametrize(("gpu_gib", "used"), [([24, 80], [80]), ([7, 2, 8], [7, 8]), ([0.25, 4, 3], [4, 3])])
+def test_no_more_cards_are_used_than_help(gpu_gib, used):
+    assert [gpu.free_bytes / GIB for gpu in plans(gpu_gib, 64 * GIB)[0].gpus] == used
+
+
 def test_the_least_budget_that_a_refusal_names_is_enough():
     least = int(re.search(r"at least (\d+) MiB", plans([], GIB // 4)[-1].reason)[1])
     assert plans([], least << 20)[-1].usable

@@ -56,7 +56,7 @@ class _OnOtherWeights(Runner):
 
 def free_drafters(settings: Settings, *, rewinds: bool) -> list[Drafter]:
     if not rewinds and settings.speculate not in ("auto", "off"):
-        raise SettingsError("--speculate needs a model whose cache can be rewound, and this one keeps its own state")
+        raise SettingsError("--speculate needs a cache that can be rewound, and here the model keeps its own state")
     return [NgramDrafter()] if rewinds and settings.speculate in ("auto", "ngram") else []
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -52,8 +53,9 @@ def test_architecture_matches_transformers_in_16_bits(tmp_path, model_type, over
     refused = parts.findings.passed_over.keys() & {"Triton products", "sampling on the GPU", "grouped experts"}
     assert (parts.runner.name, refused) == (runner, set()), parts.findings.passed_over
     check_logits(parts, tmp_path, 0.05)
-    if REAL and runner == "fused":
+    if REAL and (runner == "fused" or model_type in ("cohere", "gpt_neox")):
         assert parts.runner.graphed, parts.findings.passed_over
+    if REAL and runner == "fused":
         assert parts.runner.invariant == parts.findings.anatomy.dense
 
 
@@ -115,9 +117,10 @@ def test_streamed_weights_give_the_resident_ones_logits(tmp_path, describe, monk
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_neox"])
-def test_layers_go_to_cards_in_proportion_to_their_free_memory(tmp_path, describe, model_type):
+def test_layers_go_to_cards_in_proportion_to_their_free_memory(tmp_path, describe, monkeypatch, model_type):
     """Beside a real card the second is RAM, so that every move between them is needed."""
     folder = save_tiny(tmp_path, tiny_config(model_type, num_hidden_layers=8 if REAL else 4))
+    monkeypatch.setattr("loaders.plan._fewest", lambda gpus, wanted: gpus)
     describe(card(100 << 20), card(300 << 20, torch.device("cpu"), has_triton=not REAL))
     parts = served(folder)
     first, second = (held.total_bytes for held in parts.model.gpu._held)
@@ -166,14 +169,41 @@ def test_running_out_while_serving_fails_only_the_request_that_cannot_fit(llama,
     assert [type(failure) for failure in failures] == [GenerationError]
 
 
-def test_an_overflow_is_an_error_and_never_an_empty_reply(tmp_path, start):
+def test_a_model_that_overflows_moves_to_a_wider_tier(tmp_path):
     folder = small(tmp_path, dtype=torch.float32)
     model = reference_model(folder)
     model.model.norm.weight.data *= 1e6  # past fp16
     model.save_pretrained(folder)
-    engine = start(folder, tier="gpu-fp16", max_context=CONTEXT)
-    with pytest.raises(GenerationError, match="not finite"):
-        engine.generate([Request(prompt=[5, 6], max_tokens=2)])
+    parts = served(folder, "gpu-fp16,cpu-fp32")
+    assert "not finite" in parts.model.passed_over["gpu-fp16"]
+    check_logits(parts, folder, 1e-4)
+
+
+def test_a_card_that_cannot_compute_hands_over(llama, describe, monkeypatch):
+    describe(card(has_triton=False))
+    monkeypatch.setattr("compute.gpu.matrix.Slab.plain_product", Mock(side_effect=RuntimeError("no kernel image")))
+    assert served(llama, "gpu-fp16,cpu-fp32").model.passed_over == {"gpu-fp16": "no kernel image"}
+
+
+def test_a_lasting_fault_of_the_card_stops_the_engine(llama, describe, start, monkeypatch):
+    describe(card(has_triton=False))
+    engine, fault = start(llama, tier="gpu-fp16"), Mock(side_effect=RuntimeError("an illegal memory access"))
+    with monkeypatch.context() as broken:
+        broken.setattr(engine.parts.runner, "run", fault)
+        broken.setattr(torch.get_device_module(DEVICE), "synchronize", fault)
+        with pytest.raises(GenerationError):
+            engine.generate([Request(prompt=[5, 6], max_tokens=2)])
+    assert engine.failure
+
+
+def test_an_adapter_that_is_the_model_keeps_the_fast_paths_after_a_hand_over(tmp_path, start, monkeypatch):
+    folder, adapted = save_adapter(small(tmp_path / "base"), tmp_path / "adapter")
+    drawer = Mock(side_effect=[torch.OutOfMemoryError("CUDA out of memory"), None])
+    monkeypatch.setattr("engine.runners.gpu.choice.FastPaths.drawer", drawer)
+    engine, [prompt] = start(folder, tier="gpu-int8,gpu-fp16", max_context=CONTEXT), random_prompts(6)
+    assert (engine.parts.model.plan.tier, engine.parts.runner.name) == ("gpu-fp16", "fused")
+    [reply] = engine.generate([Request(prompt=prompt, max_tokens=2, score_prompt=True)])
+    assert_follows(adapted, reply, prompt, 0.1)
 
 
 def test_batches_cached_prompts_and_drafts_leave_replies_unchanged(tmp_path, start):

@@ -1,6 +1,7 @@
 """Turns on each GPU fast path that passes its check. One that fails gives way, with a line in the log."""
 
 import logging
+from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +14,14 @@ from compute.gpu.launch import choose_cache_folder
 from compute.gpu.matrix import GpuMatrix
 from compute.gpu.product import grouped_product, product
 from compute.gpu.sampling import GpuDrawer
+from compute.kv_cache import BLOCK
 from engine.runners import packed
 from engine.runners.gpu.checks import RunnerCheck, check_drawer, check_products
 from engine.runners.gpu.fused import GpuFusedRunner
 from engine.runners.gpu.graphed import GraphedRunner
 from engine.runners.gpu.packed import GpuPackedRunner
 from engine.runners.probe import Findings, RunnerSizes, use_attention
+from engine.sequence import Sequence, Work
 from loaders.errors import LoadError, first_line
 from loaders.stored import StoredMatrix
 from loaders.tiers import LoadedModel
@@ -56,6 +59,7 @@ class FastPaths:
         if not (self.can_page_attention and findings.attention):
             return None
         use_attention(module, findings.usual_attention)
+        self._model.adapters.select([(None, 1, 1)])  # the model itself may be one
         check = RunnerCheck(module, sizes.context, self._model.token_count)
         use_attention(module, packed.NAME)
         heads, devices = [layer.heads for layer in findings.attention], list(map(gpu.device_of, findings.attending))
@@ -79,7 +83,9 @@ class FastPaths:
                 if self._group_experts() and not self._tried("grouped experts", partial(checked, make)):
                     module.set_experts_implementation("eager")
                 if gpu.home.type == "cuda" and len(gpu.gpus) == 1 and not gpu.paging:
-                    return self._tried("CUDA graphs", partial(checked, make, graphs=True)) or runner
+                    runner = self._tried("CUDA graphs", partial(checked, make, graphs=True)) or runner
+                if gpu.home.type == "cuda" and not gpu.paging:
+                    _warm_up(runner, sizes)
                 return runner
         return None
 
@@ -107,3 +113,11 @@ class FastPaths:
             log.warning("Doing without the GPU's fast path %r: %s", name, first_line(error))
             log.debug("It failed here", exc_info=True)
             return None
+
+
+def _warm_up(runner: GraphedRunner, sizes: RunnerSizes) -> None:
+    """A step of each size, so that no request waits for a kernel to be compiled."""
+    for power in range(min(sizes.max_tokens, sizes.context).bit_length()):
+        sequence = Sequence([0] * (count := 1 << power))
+        sequence.blocks = array("q", range(-(-count // BLOCK)))
+        runner.run([Work(sequence, 0, count, min(count, sizes.max_rows))])

@@ -40,7 +40,7 @@ class GraphedRunner(Runner):
         size = next((size for size in self._sizes if size >= len(step.tokens) and len(adapters) == 1), 0)
         table = self.cache.table(step.tokens, step.rows, size)
         if size:
-            self._graph(table, adapters.pop()).replay()
+            self._graph(table, adapters.pop() if self._adapters else None).replay()
             logits, hidden = self._outputs
         else:
             logits, hidden = self._forward(
@@ -61,7 +61,7 @@ class GraphedRunner(Runner):
         with _refusing_to_wait():
             self._forward(padding)
         gc.collect()  # freeing another model's graphs in mid-recording would spoil it
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._home)
         for size in reversed(sizes):  # the smaller ones fit in the memory of the largest
             self._graph(self.cache.table([], [], size), None)
         self._sizes = sizes
@@ -75,7 +75,7 @@ class GraphedRunner(Runner):
         if (graph := self._graphs.get((table.tokens, adapter))) is None:
             self._forward(tables)  # compiles its kernels
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            with torch.cuda.device(self._home), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 for kept, output in zip(self._outputs, self._forward(tables), strict=True):
                     kept[: table.rows] = output
             self._graphs[table.tokens, adapter] = graph

@@ -38,6 +38,8 @@ class GpuPackedRunner(GraphedRunner):
             return out.float().view(1, table.tokens, query.shape[1], -1)
 
         inputs = {"input_ids": table.column(TOKEN)[None], "position_ids": table.column(POSITION)[None]}
+        # With no mask, transformers would wait for the GPU to see whether the positions are packed.
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
         with attending(attend):
             logits, hidden, _ = self._model(table.column(WANTED)[: table.rows or 1], use_cache=False, **inputs)
         return logits, hidden
