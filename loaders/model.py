@@ -1,8 +1,11 @@
 """Builds transformers' own model, tokenizer and config from a source."""
 
+import json
 import logging
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +32,25 @@ def explained(what: str, source: Source) -> Iterator[None]:
         raise CheckpointError(f"Cannot load the {what} of {source.name}: {first_line(error)}") from error
 
 
+@contextmanager
+def _in_plain_utf8(folder: Path) -> Iterator[Path]:
+    """The folder, or a view of it. transformers refuses a byte-order mark in JSON, and puts a template's in prompts."""
+    encodings = {}
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        with path.open("rb") as file:
+            encodings[path] = json.detect_encoding(file.read(4))
+    if set(encodings.values()) <= {"utf-8"}:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for path in folder.iterdir():
+            if path in encodings:
+                Path(view, path.name).write_text(path.read_text(encodings[path]), "utf-8")
+            else:
+                Path(view, path.name).symlink_to(path.absolute())
+        yield Path(view)
+
+
 def _options(source: Source) -> dict[str, Any]:
     return {"trust_remote_code": source.settings.trust_remote_code}
 
@@ -39,13 +61,13 @@ def load_config(source: Source) -> Any:
         method = quantized.get("quant_method", "bitsandbytes") if isinstance(quantized, dict) else quantized
         remedy = "serve the 16-bit original, with --tier cpu-int8 or cpu-int4 for a small one"
         raise CheckpointError(f"{source.name} is already quantised ({method}): {remedy}")
-    with explained("config", source):
-        return transformers.AutoConfig.from_pretrained(source.folder, **_options(source))
+    with explained("config", source), _in_plain_utf8(source.folder) as folder:
+        return transformers.AutoConfig.from_pretrained(folder, **_options(source))
 
 
 def load_tokenizer(source: Source, config: Any) -> Any:
-    with explained("tokenizer", source):
-        return transformers.AutoTokenizer.from_pretrained(source.tokenizer_folder, config=config, **_options(source))
+    with explained("tokenizer", source), _in_plain_utf8(source.tokenizer_folder) as folder:
+        return transformers.AutoTokenizer.from_pretrained(folder, config=config, **_options(source))
 
 
 def _model_class(source: Source, config: Any) -> Any:

@@ -173,6 +173,19 @@ def test_a_subfolder_may_leave_the_tokenizer_to_its_parent(tmp_path, start):
     assert start(tmp_path, subfolder="checkpoint-500").prompts.has_template
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_by_windows_editors_read_as_clean_ones_do(llama, start, encoding):
+    def reply():
+        engine = start(llama)
+        prompt = engine.prompts.from_messages([{"role": "user", "content": "Grüße"}])
+        return prompt, engine.generate([Request(prompt=prompt, max_tokens=3)])
+
+    clean = reply()
+    for path in (*llama.glob("*.json"), llama / "chat_template.jinja"):
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    assert reply() == clean
+
+
 def test_offline_uses_what_is_downloaded_and_nothing_else(start):
     commit = start(SMOL).parts.model.source.commit
     assert start(SMOL, offline=True, revision=commit).parts.model.source.commit == commit
