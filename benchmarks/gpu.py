@@ -1,6 +1,7 @@
 """The GPU tiers beside transformers, through HTTP, on random weights of Llama-3-8B's shape. It needs no network."""
 
 import argparse
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -79,6 +80,16 @@ def _print_share_of_limit(memory: dict[str, int], tokens_per_second: float) -> N
     print(f"\nOne stream moves {moved / 1e9:.2f} GB a token: {share:.1%} of {name}, {limit / 1e9:.1f} GB/s", flush=True)
 
 
+def _measure(system: System, model: str, columns: list[str], *, offloaded: bool) -> dict[str, float]:
+    with systems.reporting_failure(system), systems.running(system, model) as server:
+        start = {"Start, s": time.perf_counter() - server.started}
+        rates = _rates(server, columns, offloaded=offloaded)
+        if system.name == "tierserve":
+            _print_share_of_limit(server.ask("/info")["memory"], rates[_ONE])
+        return rates | start
+    return {}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", default=list(_groups("")), choices=list(_groups("")))
@@ -94,11 +105,8 @@ def main() -> None:
         for table in arguments.tables:
             rows: dict[str, dict[str, float]] = {}
             for system, columns in _groups(str(folder))[table][: 1 if arguments.no_peers else None]:
-                with systems.running(system, str(folder)) as server:
-                    start = {"Start, s": time.perf_counter() - server.started}
-                    rows[system.name] = _rates(server, columns, offloaded=table == "offload") | start
-                    if system.name == "tierserve":
-                        _print_share_of_limit(server.ask("/info")["memory"], rows[system.name][_ONE])
+                rows[system.name] = _measure(system, str(folder), columns, offloaded=table == "offload")
+                print(system.name, rows[system.name], file=sys.stderr)
             print_table(table, rows, ("Start, s",))
 
 

@@ -44,7 +44,7 @@ def with_continuous_batching(model: Any, *, graphs: bool) -> Generate:
     manager.start()
 
     def generate(prompts: list[list[int]], count: int) -> int:
-        return sum(len(manager.get_result().generated_tokens) for _ in manager.add_requests(prompts, count))
+        return sum(len(manager.get_result(timeout=60).generated_tokens) for _ in manager.add_requests(prompts, count))
 
     return generate
 

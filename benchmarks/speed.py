@@ -32,13 +32,9 @@ def figures(server: Server, arguments: argparse.Namespace) -> Iterator[tuple[str
 
 
 def measure(system: System, arguments: argparse.Namespace) -> dict[str, float]:
-    """A server that refuses the model, or crashes, leaves its remaining cells empty."""
     row: dict[str, float] = {}
-    try:
-        with running(system, arguments.model) as server:
-            row.update(figures(server, arguments))
-    except OSError as error:
-        print(f"{system.name} failed: {error}")
+    with systems.reporting_failure(system), running(system, arguments.model) as server:
+        row.update(figures(server, arguments))
     return row
 
 

@@ -146,6 +146,15 @@ def running(system: System, model: str, wrapper: str = "") -> Iterator[Server]:
             process.terminate()
 
 
+@contextmanager
+def reporting_failure(system: System) -> Iterator[None]:
+    """A server that refuses the model, or crashes, leaves its remaining cells empty."""
+    try:
+        yield
+    except OSError as error:
+        print(f"{system.name} failed: {error}")
+
+
 @cache
 def _folder(model: str) -> Path:
     return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns="tokenizer.json"))
