@@ -15,7 +15,7 @@ from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-Generate = Callable[[list[list[int]], int], int]  # from prompts and a reply length, to the tokens generated
+Generate = Callable[..., int]  # from prompts and a reply length, to the tokens generated
 
 
 def load(kind: str, name: str, limit_mib: int) -> Any:
@@ -31,7 +31,6 @@ def load(kind: str, name: str, limit_mib: int) -> Any:
         options |= {"device_map": "auto", "max_memory": {0: limit_mib << 20, "cpu": 1 << 40}}
     elif kind == "int8":  # bitsandbytes computes in fp16
         options |= {"dtype": torch.float16, "quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True)}
-    transformers.AutoTokenizer.from_pretrained(name)
     return transformers.AutoModelForCausalLM.from_pretrained(name, use_kernels=False, **options)  # they are downloads
 
 
@@ -52,10 +51,11 @@ def with_continuous_batching(model: Any, *, graphs: bool) -> Generate:
 def with_generate(model: Any) -> Generate:
     import torch
 
-    def generate(prompts: list[list[int]], count: int) -> int:
+    def generate(prompts: list[list[int]], count: int, **options: Any) -> int:
         tokens = torch.tensor(prompts, device="cuda" if model.device.type == "cuda" else "cpu")
         mask = torch.ones_like(tokens)
-        reply = model.generate(tokens, attention_mask=mask, max_new_tokens=count, min_new_tokens=count, do_sample=False)
+        options |= {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+        reply = model.generate(tokens, attention_mask=mask, **options)
         return int(reply.numel() - tokens.numel())
 
     return generate
@@ -76,7 +76,7 @@ def with_openvino(path: str, threads: int) -> Generate:
     return generate
 
 
-def serve(generate: Generate, port: int) -> None:
+def serve(generate: Generate, port: int, tokenizer: Any = None) -> None:
     turn = threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
@@ -85,6 +85,11 @@ def serve(generate: Generate, port: int) -> None:
 
         def do_POST(self) -> None:
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if "inputs" in body:  # the handler contract
+                options, turns = body["parameters"], [{"role": "user", "content": body["inputs"]}]
+                prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+                with turn:
+                    return self._answer({"generated_tokens": generate([prompt], options["max_new_tokens"], **options)})
             prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
             with turn:
                 self._answer({"usage": {"completion_tokens": generate(prompts, body["max_tokens"])}})
@@ -104,9 +109,9 @@ if __name__ == "__main__":
         serve(with_openvino(model, int(threads)), int(port))
     else:
         import torch
+        import transformers
 
         torch.set_num_threads(int(threads))
         loaded, batching = load(kind, model, int(rest[0]) if rest else 0), kind in ("batching", "graphs")
-        serve(
-            with_continuous_batching(loaded, graphs=kind == "graphs") if batching else with_generate(loaded), int(port)
-        )
+        generate = with_continuous_batching(loaded, graphs=kind == "graphs") if batching else with_generate(loaded)
+        serve(generate, int(port), transformers.AutoTokenizer.from_pretrained(model))

@@ -9,7 +9,7 @@ from benchmarks import systems
 from benchmarks.measure import decode_rate, fresh_prompts, prefill_rate, print_table
 from benchmarks.systems import GGUF_TYPES, Server, System, gguf_path, running
 
-_CLIENTS, _PROMPT, _REPLY = 16, 40, 64
+_PROMPT, _REPLY = 40, 64
 
 
 def figures(server: Server, arguments: argparse.Namespace) -> Iterator[tuple[str, float]]:
@@ -26,7 +26,7 @@ def figures(server: Server, arguments: argparse.Namespace) -> Iterator[tuple[str
         return
     yield "Prefill 512", prefill_rate(server, 512, repeats)
     yield "Decode, 1", decode_rate(server, 1, _PROMPT, max(reply, 24), repeats)
-    yield f"Decode, {_CLIENTS}", decode_rate(server, _CLIENTS, _PROMPT, reply, 1)
+    yield f"Decode, {arguments.clients}", decode_rate(server, arguments.clients, _PROMPT, reply, 1)
     yield "Start, s", start_seconds
     yield "Peak, GiB", server.peak_bytes() / 2**30
 
@@ -40,7 +40,7 @@ def measure(system: System, arguments: argparse.Namespace) -> dict[str, float]:
 
 def peers(tier: str, arguments: argparse.Namespace) -> list[System]:
     found = [systems.usual_handler(arguments.model)] if arguments.handler else []
-    sizes = (1, arguments.context + 256) if arguments.context else (_CLIENTS, 640)
+    sizes = (1, arguments.context + 256) if arguments.context else (arguments.clients, 640)
     gguf = gguf_path(arguments, GGUF_TYPES[tier]) if arguments.gguf else ""
     if arguments.llama:
         found.append(systems.llama_server("llama.cpp", arguments.llama, gguf, *sizes))
@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("--ik", type=Path, help="folder of ik_llama.cpp's programs")
     parser.add_argument("--openvino", type=Path, help="a Python that has openvino-genai")
     parser.add_argument("--context", type=int, help="time one long prompt of this many tokens instead")
+    parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=2)
     arguments = parser.parse_args()
     for tier in arguments.tier:

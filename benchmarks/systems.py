@@ -85,10 +85,14 @@ class Server:
         self.system, self._process, self._url = system, process, f"http://127.0.0.1:{port}"
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        return json.loads(self.post(path, body) or "null")
+
+    def post(self, path: str, body: dict[str, Any] | None) -> bytes:
+        """With no body it is a GET."""
         data = body and json.dumps(body).encode()
         request = urllib.request.Request(self._url + path, data or None, {"Content-Type": "application/json"})
         with urllib.request.urlopen(request) as response:
-            return json.loads(response.read() or "null")
+            return bytes(response.read())
 
     def seconds(self, prompts: list[list[int]], reply_tokens: int) -> float:
         """For all the prompts, sent at once, to get greedy replies of exactly that length."""
