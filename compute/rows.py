@@ -30,6 +30,11 @@ def row_total(e: Emitter, row: Value, count: Value) -> Value:
     return e.reduce(count, lambda at, kind: e.load(kind, row + at))
 
 
+@emitted_float
+def dot_rows(e: Emitter, first: Value, second: Value, count: Value) -> Value:
+    return e.reduce(count, lambda at, kind: e.load(kind, first + at) * e.load(kind, second + at))
+
+
 @emitted
 def normalise_row(
     e: Emitter, target: Value, source: Value, count: Value, weight: Value, mean: Value, epsilon: Value

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
+from compute.low_rank import LowRank
 from configs.settings import SettingsError
 from loaders.checkpoint import Checkpoint, Entry
 from loaders.errors import CheckpointError
 from loaders.source import Source
-from loaders.stored import StoredMatrix
 
-Delta = Callable[[torch.Tensor], torch.Tensor]  # from a module's input to what is added to its output
 _UNSUPPORTED = (
     "use_dora",
     "target_parameters",
@@ -53,7 +52,7 @@ class Adapter:
             f"The adapter {self.name} {reason}: merge it with PEFT's merge_and_unload, and serve that"
         )
 
-    def delta(self, path: str, module: Any, device: torch.device) -> Delta:
+    def delta(self, path: str, module: Any, device: torch.device) -> LowRank:
         pair, weight = self.pairs[path], module.weight
         if pair.keys() != {"A", "B"} or any(len(entry.shape) != 2 for entry in pair.values()):
             raise self.refusal(f"does not hold two matrices for {path}")
@@ -71,16 +70,8 @@ class Adapter:
             / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
             * float(getattr(module, "embed_scale", 1))
         )
-        down = pair["A"].read().T.float().to(device).__getitem__ if is_table else _product(pair["A"], device)
-        up = _product(pair["B"], device)
-        return lambda x: up(down(x)) * scale
-
-
-def _product(entry: Entry, device: torch.device) -> Delta:
-    if device.type == "cpu":
-        return StoredMatrix((entry,), False).in_place()
-    matrix = entry.read().to(device).float()
-    return lambda x: x.float() @ matrix.T
+        down, up = pair["A"].read().float(), pair["B"].read().float().T * scale
+        return LowRank(down.to(device, copy=True), up.contiguous().to(device))
 
 
 class Adapters:
@@ -104,7 +95,7 @@ class Adapters:
         self.identity = [f"{name} {a.checkpoint.identity} {a._config}" for name, a in self._adapters.items()]
         tables = (entry for key, entry in self._saved.items() if re.search(r"(embed_tokens|lm_head|wte)\.weight$", key))
         self.vocabulary = max((entry.shape[0] for entry in tables), default=0)  # where training added tokens
-        self._deltas: dict[torch.nn.Module, dict[str | None, Delta]] = {}
+        self._deltas: dict[torch.nn.Module, dict[str | None, LowRank]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._adapters)
@@ -130,8 +121,12 @@ class Adapters:
         self._deltas = {}
         _selected.set({})
 
-    def changes(self, module: torch.nn.Module) -> bool:
-        return module in self._deltas
+    def deltas(self, module: torch.nn.Module) -> list[LowRank | None]:
+        """What each adapter adds to a module, in the order of `place`."""
+        return [self._deltas.get(module, {}).get(name) for name in (None, *self.names)]
+
+    def place(self, name: str | None) -> int:
+        return 0 if name is None else 1 + self.names.index(name)
 
     def select(self, spans: Sequence[tuple[str | None, int, int]]) -> None:
         """For the step that follows: each sequence's adapter, its tokens, and how many of those need logits."""

@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from compute.attention import AttentionOptions
 from engine.runners.packed import UnsupportedError
-from loaders.adapters import Adapters
 from loaders.lazy import LazyTensor
 from loaders.stored import StoredMatrix
 
@@ -40,11 +39,6 @@ class Projection:
     @property
     def inputs(self) -> int:
         return self.matrices[0].shape[1]
-
-    def adapt(self, adapters: Adapters, x: torch.Tensor, y: torch.Tensor) -> None:
-        """Add the step's adapters' parts to y, the product of x."""
-        for module, output in zip(self.modules, y.split([m.shape[0] for m in self.matrices], 1), strict=True):
-            adapters.add(module, x, output)
 
 
 @dataclass(frozen=True)

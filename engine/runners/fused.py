@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 
 from compute import layer_parts as parts
 from compute.attention import attention
 from compute.kv_cache import KVCache
+from compute.low_rank import LowRankCalls
 from compute.matrix import project
 from compute.pages import Pages
 from compute.program import Pointer, Program, Stage
@@ -48,7 +50,7 @@ class FusedRunner(Runner):
     ) -> None:
         """`positions` is the context. Only a probe has it start past 0."""
         self._anatomy, self._weights, self.cache, self._shift = anatomy, weights, cache, positions.start
-        self._adapters = adapters
+        self._adapters, self._low_rank = adapters, LowRankCalls(max_tokens)
         layers, self._width = anatomy.layers, anatomy.head.inputs
         mlps = [layer.mlp for layer in layers if isinstance(layer.mlp, Mlp)]
         self.invariant = anatomy.dense
@@ -82,9 +84,12 @@ class FusedRunner(Runner):
         torch.mul(anatomy.embedding(torch.tensor(step.tokens)), anatomy.embedding_factor, out=stream)
         if anatomy.positions is not None:
             stream += anatomy.positions(torch.tensor(step.positions))
+        chosen = self._low_rank.chosen.numpy()[:tokens]
+        if self._adapters:
+            chosen[:] = np.repeat([self._adapters.place(w.sequence.adapter) for w in works], [w.count for w in works])
         self._body.run(tokens)
         if 0 < rows < tokens:
-            for values in (stream, self._inner.view(tokens, anatomy.layers[-1].out.inputs)):
+            for values in (stream, chosen, self._inner.view(tokens, anatomy.layers[-1].out.inputs)):
                 values[:rows] = values[step.rows]
         if rows:
             self._tail.run(rows)
@@ -156,13 +161,10 @@ class FusedRunner(Runner):
             return [partial(self._rehearse, projection, x, y)]
         matrices = [self._weights.matrices[stored] for stored in projection.matrices]
         stages: list[Stage] = list(project(matrices, x, self._operand, y, projection.bias))
-        if self._adapters and any(map(self._adapters.changes, projection.modules)):
-            stages.append(partial(self._adapt, self._adapters, projection, x, y))
+        if self._adapters:
+            sizes, deltas = (matrix.outputs for matrix in matrices), map(self._adapters.deltas, projection.modules)
+            stages += self._low_rank(list(zip(sizes, deltas, strict=True)), x, projection.inputs, y)
         return stages
-
-    @staticmethod
-    def _adapt(adapters: Adapters, projection: Projection, x: _Buffer, y: _Buffer, tokens: int) -> None:
-        projection.adapt(adapters, x.view(tokens, projection.inputs), y.view(tokens, projection.outputs))
 
     def _rehearse(self, projection: Projection, x: _Buffer, y: _Buffer, tokens: int) -> None:
         products = [self._weights.multiply(stored, x.view(tokens, projection.inputs)) for stored in projection.matrices]

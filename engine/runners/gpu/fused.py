@@ -102,7 +102,10 @@ class GpuFusedRunner(GraphedRunner):
             matrix = self._matrices[id(projection)] = GpuMatrix.stacked(matrices)
         sums = split_sums(matrix, x, projection.bias)
         if self._adapters and len(x):
-            projection.adapt(self._adapters, x, sums[0])
+            for module, y in zip(
+                projection.modules, sums[0].split([m.shape[0] for m in projection.matrices], 1), strict=True
+            ):
+                self._adapters.add(module, x, y)
         return sums
 
 
