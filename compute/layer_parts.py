@@ -1,6 +1,10 @@
 """What a decoder layer does between its matrices and its attention. Every token is handled by itself."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
+
+import torch
 
 from compute.emit import Emitter, Value, emitted
 from compute.floats import exp, tanh
@@ -95,6 +99,16 @@ class Activation(NamedTuple):
     gated: int
     linear: float
     cubic: float
+
+
+def activation_coefficients(function: Callable[[torch.Tensor], torch.Tensor]) -> tuple[float, float] | None:
+    """`linear` and `cubic`, if the function is one of the two."""
+    x, gelu = torch.linspace(-40, 40, 321), 2 * math.sqrt(2 / math.pi)
+    known = {
+        (1.0, 0.0): torch.nn.functional.silu(x),
+        (gelu, gelu * 0.044715): torch.nn.functional.gelu(x, approximate="tanh"),
+    }
+    return next((pair for pair, y in known.items() if torch.allclose(function(x.clone()), y, atol=1e-6)), None)
 
 
 @emitted

@@ -29,8 +29,9 @@ Address: TypeAlias = Any
 class Pointer:
     """An address that may change between runs. A kernel follows it with `integer_at`."""
 
-    def __init__(self) -> None:
-        self._cell = np.zeros(1, np.int64)
+    def __init__(self, cell: np.ndarray | None = None) -> None:
+        """Whoever gives the cell may write addresses to it."""
+        self._cell = np.zeros(1, np.int64) if cell is None else cell
         self._target: torch.Tensor | None = None
 
     def data_ptr(self) -> int:
@@ -137,8 +138,13 @@ class Program:
         self._table, self._address = table.numpy(), table.data_ptr()
         self._table[:, _ENTRY] = [call.entry for call in self._calls]
         self._table[:, _JOB] = [call.record.ctypes.data for call in self._calls]
-        self._table[:, _BARRIER] = [0 if call.independent else BARRIER for call in self._calls]
+        self._table[:, _BARRIER] = self._barriers = [0 if call.independent else BARRIER for call in self._calls]
         self._meets = np.roll(self._table[:, _BARRIER] != 0, -1)
+
+    @property
+    def unbroken(self) -> bool:
+        """Whether it would now run to its end without Python."""
+        return all(isinstance(pause, Paged) and not pause.fetch for _, pause in self._pauses)
 
     def run(self, tokens: int) -> None:
         threads, done = torch.get_num_threads(), 0
@@ -158,3 +164,20 @@ class Program:
             self._table[start, _STOP], self._table[stop - 1, _MEETS] = self._address + 64 * stop, 1
             run_on_threads(self._entry, self._address + 64 * start, threads)
         return stop
+
+
+def run_side_by_side(programs: Sequence[Program], tokens: np.ndarray) -> None:
+    """Programs that share no memory. Where they are alike, threads meet only as often as for one of them."""
+    first, threads = programs[0], torch.get_num_threads()
+    if not all(program.unbroken and program._barriers == first._barriers for program in programs):
+        for program, count in zip(programs, tokens.tolist(), strict=True):
+            program.run(count)
+        return
+    whole = torch.empty(len(first._calls), len(programs), 8, dtype=torch.int64)
+    table = whole.numpy()
+    for place, program in enumerate(programs):
+        table[:, place] = program._table
+    table[..., _CLAIMED:_ENTRY] = 0, threads, 0, 0
+    table[..., _TOKENS], table[:, 1:, _BARRIER], table[:, -1, _MEETS] = tokens, 0, first._meets
+    table[0, 0, _STOP] = whole.data_ptr() + whole.nbytes
+    run_on_threads(first._entry, whole.data_ptr(), threads)

@@ -64,10 +64,9 @@ class GpuSetup:
         settings, shape = self._settings, self._model.shape
         rooms = {gpu.device: gpu_room(gpu.device, settings.gpu_memory) for gpu in self._gpu.gpus}
         share, row_bytes = min(rooms.values()) // 6, _LOGIT_COPIES * 4 * shape.vocabulary
-        token_bytes = shape.activation_bytes + shape.routed_bytes
-        max_tokens = max(LEAST_STEP, min(_STEP, share // token_bytes))
+        max_tokens = max(LEAST_STEP, min(_STEP, share // shape.activation_bytes))
         max_rows = max(LEAST_STEP, min(max(_ROWS, settings.max_batch), share // row_bytes))
-        taken = max_tokens * token_bytes + max_rows * row_bytes + min(_MARGIN, share)
+        taken = max_tokens * shape.activation_bytes + max_rows * row_bytes + min(_MARGIN, share)
         angles = (
             _ANGLE_COPIES * 4 * BLOCK * max((own.heads.key_size for own in self._findings.attention or ()), default=0)
         )

@@ -11,6 +11,7 @@ from loaders.lazy_model import LazyModel
 from loaders.paged_weights import PagedWeights
 from loaders.pager import Pager
 from loaders.repack import Repacker
+from loaders.routed_experts import compile_experts
 from loaders.source import Source
 from loaders.stored import Chunk, StoredMatrix
 from loaders.weights import Weights
@@ -21,6 +22,7 @@ class CpuModel(LazyModel):
         self, source: Source, config: Any, checkpoint: Checkpoint, tier: Tier, room: int, adapters: Adapters
     ) -> None:
         super().__init__(source, config, checkpoint, adapters)
+        compile_experts(self.module, self.weights)
         self._repacker = partial(Repacker, self._files, self._identity, self._vocabulary, source.settings, room)
         repacker = self._repacker(self.weights, tier)
         fits_as_stored = sum(run.size for stored in self.weights.matrices for run in stored.runs) <= room

@@ -73,7 +73,6 @@ class Shape:
     activation_bytes: int  # for each token of a step
     routed_share: float  # of the experts, for one token
     tied: bool
-    routed_bytes: int = 0  # more activations for each token, where all of its experts are computed together
 
     @classmethod
     def of(cls, config: Any) -> "Shape":
@@ -89,13 +88,13 @@ class Shape:
         inner = first("intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
         experts = first("num_local_experts", "num_experts", "n_routed_experts", default=1)
         routed = first("num_experts_per_tok", "num_experts_per_token", default=experts)
+        routes = 3 * routed * (hidden + first("moe_intermediate_size", default=inner)) if experts > 1 else 0
         return cls(
             vocabulary=text.vocab_size,
             kv_numbers=2 * width * first("num_hidden_layers", default=1),
-            activation_bytes=4 * (4 * inner + 8 * hidden),
+            activation_bytes=4 * (max(4 * inner, routes) + 8 * hidden),
             routed_share=routed / experts,
             tied=bool(getattr(config, "tie_word_embeddings", False)),
-            routed_bytes=16 * routed * (hidden + first("moe_intermediate_size", default=inner)) if experts > 1 else 0,
         )
 
 

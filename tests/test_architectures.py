@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from benchmarks.logits import logits_of
+from loaders.routed_experts import RoutedExperts
 from tests.architectures import check_against_transformers
 from tests.tiny import save_tiny, tiny_config
 
@@ -58,3 +59,12 @@ def test_concurrent_requests_to_a_state_space_model_share_each_read(tmp_path):
         logits_of(parts, prompts)
         reads.append(parts.model.cpu.pager.figures()["bytes_read"])
     assert reads[2] - reads[1] == reads[1] - reads[0] > 0
+
+
+@pytest.mark.parametrize(
+    ("model_type", "compiled"), [("qwen3_moe", True), ("deepseek_v3", True), ("gpt_oss", False), ("deepseek_v4", False)]
+)
+def test_experts_are_compiled_unless_they_have_a_bias_or_a_limit(tmp_path, model_type, compiled):
+    parts = check_against_transformers(save_tiny(tmp_path, tiny_config(model_type, num_hidden_layers=2)))
+    used = [part.forward._compiled for part in parts.model.module.modules() if isinstance(part.forward, RoutedExperts)]
+    assert (bool(used) and all(used)) == compiled

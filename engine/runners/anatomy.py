@@ -3,25 +3,16 @@
 This is a guess. Nothing here is trusted until a probe has compared the result with the model itself.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from compute.attention import AttentionOptions
+from compute.layer_parts import activation_coefficients
 from engine.runners.packed import UnsupportedError
 from loaders.lazy import LazyTensor
 from loaders.stored import StoredMatrix
-
-_GELU = 2 * math.sqrt(2 / math.pi)
-# As x * sigmoid(linear * x + cubic * x^3).
-_ACTIVATIONS: list[tuple[Callable[[torch.Tensor], torch.Tensor], tuple[float, float]]] = [
-    (functional.silu, (1.0, 0.0)),
-    (lambda x: functional.gelu(x, approximate="tanh"), (_GELU, _GELU * 0.044715)),
-]
 
 
 @dataclass(frozen=True)
@@ -138,12 +129,11 @@ def _layer(layer: Any, options: AttentionOptions, rotary: tuple[str, ...] | None
 def _mlp(mlp: Any) -> Mlp | torch.nn.Module:
     if mlp is None:
         raise UnsupportedError("its layers have no MLP that we know")
-    activation, x = _part(mlp, "act_fn", "activation_fn", "act"), torch.linspace(-40, 40, 321)
+    activation = _part(mlp, "act_fn", "activation_fn", "act")
     plain = activation is not None and not any(hasattr(mlp, name) for name in ("experts", "limit", "swiglu_limit"))
-    for function, coefficients in _ACTIVATIONS if plain else ():
-        if torch.allclose(activation(x.clone()), function(x), atol=1e-6):
-            up = _projection(mlp, ["gate_proj", "up_proj"], ["gate_up_proj"], ["c_fc"])
-            return Mlp(up, _projection(mlp, ["down_proj"], ["c_proj"]), coefficients)
+    if plain and (coefficients := activation_coefficients(activation)):
+        up = _projection(mlp, ["gate_proj", "up_proj"], ["gate_up_proj"], ["c_fc"])
+        return Mlp(up, _projection(mlp, ["down_proj"], ["c_proj"]), coefficients)
     module: torch.nn.Module = mlp
     return module
 
