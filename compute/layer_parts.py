@@ -9,9 +9,9 @@ import torch
 from compute.emit import Emitter, Value, emitted
 from compute.floats import exp, tanh
 from compute.kv_cache import tile_at, tile_count
-from compute.memory import integer_at
+from compute.memory import copy_bytes, integer_at
 from compute.program import Address, Kernel
-from compute.rows import add_row, normalise_row, row_total
+from compute.rows import add_row, gate_row, normalise_row, row_total
 from compute.team import Team, claim
 
 
@@ -88,6 +88,36 @@ def rotate(job: Rotation, team: Team) -> None:
             angles = integer_at(job.angles) + 8 * (start + offset) * job.pairs
             for head in range(job.heads):
                 _rotate_head(row + 4 * head * job.head_size, angles, job.pairs)
+
+
+class Gates(NamedTuple):
+    """For attention whose projection has a gate after each head's query."""
+
+    projected: Address  # Pointer to fp32 [tokens, heads of query | gate, then keys | values]
+    qkv: Address  # Pointer to the same without the gates
+    attended: Address  # Pointer to fp32 [tokens, heads * size]
+    heads: int
+    size: int
+    others: int  # numbers in the keys and values
+
+
+@Kernel
+def leave_out_gates(job: Gates, team: Team) -> None:
+    for token in claim(team, team.tokens, 1):
+        source = integer_at(job.projected) + 4 * token * (2 * job.heads * job.size + job.others)
+        target = integer_at(job.qkv) + 4 * token * (job.heads * job.size + job.others)
+        for head in range(job.heads + 1):
+            size = job.size if head < job.heads else job.others
+            copy_bytes(target + 4 * head * job.size, source + 8 * head * job.size, 4 * size)
+
+
+@Kernel
+def apply_gates(job: Gates, team: Team) -> None:
+    for token in claim(team, team.tokens, 1):
+        gates = integer_at(job.projected) + 4 * (token * (2 * job.heads * job.size + job.others) + job.size)
+        for head in range(job.heads):
+            attended = integer_at(job.attended) + 4 * (token * job.heads + head) * job.size
+            gate_row(attended, gates + 8 * head * job.size, job.size, 0)
 
 
 class Activation(NamedTuple):

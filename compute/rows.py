@@ -5,6 +5,7 @@ import math
 from llvmlite import ir
 
 from compute.emit import F32, Emitter, Value, emitted, emitted_float
+from compute.floats import exp
 
 
 @emitted
@@ -18,6 +19,15 @@ def add_row(e: Emitter, target: Value, source: Value, count: Value, factor: Valu
     """target += source * factor"""
     for at, kind in e.sweep(count):
         e.store(e.load(kind, target + at) + e.load(kind, source + at) * factor, target + at)
+
+
+@emitted
+def gate_row(e: Emitter, row: Value, gates: Value, count: Value, silu: Value) -> None:
+    """row *= sigmoid(gates), or with `silu` 1, their SiLU."""
+    for is_silu in e.cases(silu, (0, 1)):
+        for at, kind in e.sweep(count):
+            gate, x = e.load(kind, gates + at), e.load(kind, row + at)
+            e.store((x * gate if is_silu else x) / (exp(e, gate * -1.0) + 1.0), row + at)
 
 
 @emitted_float

@@ -71,6 +71,7 @@ class _Machinery:
     pool: BlockPool
     block_bytes: int
     drafters: list[Drafter]
+    max_batch: int
     memory: MemoryKeeper | None = None
     draft: DraftModel | None = None
 
@@ -85,9 +86,9 @@ def _assemble(settings: Settings, limits: Limits, model: LoadedModel) -> Assembl
     context = min(model.context, settings.max_context or 1 << 30)
     findings = probe(model.module, model.held.weights, context, model.token_count)
     made = (_on_gpu if model.gpu else _on_cpu)(settings, limits, model, findings, context)
-    sizes, cache = made.sizes, made.runner.cache
+    sizes, cache = made.sizes, made.runner.cache if findings.attention else None
     scheduler = Scheduler(
-        made.pool, BLOCK, max_batch=settings.max_batch, max_tokens=sizes.max_tokens, max_rows=sizes.max_rows
+        made.pool, BLOCK, max_batch=made.max_batch, max_tokens=sizes.max_tokens, max_rows=sizes.max_rows
     )
     saved = SavedBlocks(settings, model, cache, made.pool) if cache and settings.prefix_cache_disk else None
     if saved:
@@ -106,25 +107,26 @@ def _on_cpu(settings: Settings, limits: Limits, model: LoadedModel, findings: Fi
     trim_heap()
 
     float_type = FP32 if model.plan.tier == "cpu-fp32" else FP16
-    heads = [layer.heads for layer in findings.attention or ()]
-    one_block = block_bytes(heads, float_type) if heads else findings.own_block_bytes(model.shape)
+    one_block = block_bytes(findings.heads, float_type) if findings.heads else findings.own_block_bytes(model.shape)
     one_block += draft.kv_block_bytes if draft else 0
-    memory, pager = MemoryKeeper(limits, model.cpu, model.shape, draft), model.cpu.pager
+    state_bytes = findings.anatomy.state_bytes if findings.anatomy else 0
+    memory, pager = MemoryKeeper(limits, model.cpu, model.shape, draft, state_bytes), model.cpu.pager
     share = max(memory.room, 0) // 12  # for a step's activations, and half as much for its logits
     max_tokens = _PAGED_STEP if pager.total_bytes > memory.room else _RESIDENT_STEP
     max_tokens = max(LEAST_STEP, min(max_tokens, share // memory.step_bytes(1, 0)))
     max_rows = max(LEAST_STEP, min(max(_ROWS, settings.max_batch), share // 2 // memory.step_bytes(0, 1)))
-    step_bytes = memory.step_bytes(max_tokens, max_rows)
+    max_batch = max(1, min(settings.max_batch, 3 * share // state_bytes)) if state_bytes else settings.max_batch
+    step_bytes = memory.step_bytes(max_tokens, max_rows, max_batch)
     blocks = (memory.room - step_bytes - pager.least_bytes) // one_block
     sizes = _within_blocks(RunnerSizes(max_tokens, max_rows, context, blocks), one_block)
 
     runner = findings.runner(model, sizes, float_type)
     cache_bytes = memory.room // 8 if settings.prefix_cache is None else settings.prefix_cache
-    pool = BlockPool(blocks, cache_bytes // one_block if runner.cache else 0)
+    pool = BlockPool(blocks, cache_bytes // one_block if findings.attention else 0)
     memory.manage(runner, pool, one_block, step_bytes)
     if isinstance(runner.cache, KVCache):
         sizes = replace(sizes, cache=runner.cache)
-    return _Machinery(runner, Drawer(max_rows), sizes, pool, one_block, drafters, memory, draft)
+    return _Machinery(runner, Drawer(max_rows), sizes, pool, one_block, drafters, max_batch, memory, draft)
 
 
 def _on_gpu(settings: Settings, limits: Limits, model: LoadedModel, findings: Findings, context: int) -> _Machinery:
@@ -149,7 +151,7 @@ def _on_gpu(settings: Settings, limits: Limits, model: LoadedModel, findings: Fi
     # The blocks are allocated either way, so by default cached prompts may have all that requests leave.
     cached = sizes.blocks if settings.prefix_cache is None else settings.prefix_cache // one_block.total()
     pool = BlockPool(sizes.blocks, cached if runner.cache else 0)
-    return _Machinery(runner, drawer, sizes, pool, one_block.total(), drafters)
+    return _Machinery(runner, drawer, sizes, pool, one_block.total(), drafters, settings.max_batch)
 
 
 def _within_blocks(sizes: RunnerSizes, one_block: int) -> RunnerSizes:

@@ -22,8 +22,12 @@ _SLACK = 16 << 20  # for what requests allocate between two measurements
 
 
 class MemoryKeeper:
-    def __init__(self, limits: Limits, model: CpuModel, shape: Shape, draft: DraftModel | None) -> None:
+    def __init__(
+        self, limits: Limits, model: CpuModel, shape: Shape, draft: DraftModel | None, state_bytes: int
+    ) -> None:
+        """`state_bytes` is what each sequence keeps beside its blocks."""
         self._limits, self._model, self._shape, self._draft = limits, model, shape, draft
+        self._state_bytes = state_bytes
         self._crowding = 0  # rises with each step of many sequences, and falls with each of few
         self.budget = limits.budget()
         self._runtime_bytes = self.budget.private
@@ -31,8 +35,8 @@ class MemoryKeeper:
         self._measured_at = time.monotonic()
         self._workspace_bytes = 0
 
-    def step_bytes(self, tokens: int, rows: int) -> int:
-        return tokens * self._shape.activation_bytes + rows * 4 * self._shape.vocabulary
+    def step_bytes(self, tokens: int, rows: int, sequences: int = 0) -> int:
+        return tokens * self._shape.activation_bytes + rows * 4 * self._shape.vocabulary + sequences * self._state_bytes
 
     def manage(self, runner: Runner, pool: BlockPool, block_bytes: int, largest_step_bytes: int) -> None:
         self._runner, self._pool, self._block_bytes = runner, pool, block_bytes
@@ -45,7 +49,7 @@ class MemoryKeeper:
         if time.monotonic() - self._measured_at >= _MEASURE_SECONDS:
             self._measure()
 
-        needed = self.step_bytes(tokens, rows)
+        needed = self.step_bytes(tokens, rows, sequences)
         room = self.room - self._place_draft(sequences, self.room - needed - pool.used * self._block_bytes)
         spare = room - max(needed, self._workspace_bytes) - pool.held * self._block_bytes - pager.total_bytes
         if spare < 0:

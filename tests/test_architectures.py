@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from benchmarks.logits import logits_of
+from engine.request import Request
 from loaders.routed_experts import RoutedExperts
 from tests.architectures import check_against_transformers
-from tests.tiny import save_tiny, tiny_config
+from tests.test_adapters import assert_follows
+from tests.tiny import random_prompts, reference_model, save_tiny, tiny_config
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 CASES = [
@@ -68,3 +72,21 @@ def test_experts_are_compiled_unless_they_have_a_bias_or_a_limit(tmp_path, model
     parts = check_against_transformers(save_tiny(tmp_path, tiny_config(model_type, num_hidden_layers=2)))
     used = [part.forward._compiled for part in parts.model.module.modules() if isinstance(part.forward, RoutedExperts)]
     assert (bool(used) and all(used)) == compiled
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [("qwen3_5_text", {"linear_key_head_dim": 12, "linear_value_head_dim": 35}), ("qwen3_5_moe_text", {})],
+)
+def test_gated_delta_layers_are_compiled(tmp_path, model_type, sizes):
+    parts = check_against_transformers(save_tiny(tmp_path, tiny_config(model_type, **sizes)))
+    assert parts.runner.name == "fused", parts.findings.passed_over
+
+
+def test_a_recurrent_state_is_never_taken_from_the_prefix_cache_and_follows_beams(tmp_path, start):
+    folder, [prompt] = save_tiny(tmp_path, tiny_config("qwen3_5_text")), random_prompts(40)
+    engine, request = start(folder), Request(prompt=prompt, max_tokens=20, ignore_eos=True)
+    [alone] = engine.generate([request])
+    assert engine.generate([request, replace(request, prompt=prompt[:35]), request])[::2] == [alone, alone]
+    [beams] = engine.generate([Request(prompt=prompt, max_tokens=12, beams=3)])
+    assert_follows(reference_model(folder), beams, prompt)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from compute.attention import AttentionOptions
+from compute.delta_rule import KEY_MULTIPLE, DeltaRule
 from compute.layer_parts import activation_coefficients
 from engine.runners.packed import UnsupportedError
 from loaders.lazy import LazyTensor
@@ -48,13 +49,19 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class Layer:
-    before_attention: Normaliser | None
-    qkv: Projection
+class Attention:
     query_norm: Normaliser | None
     key_norm: Normaliser | None
     rotary: tuple[str, ...] | None  # further arguments for the model's rotary module, or None for no rotation
-    attention: AttentionOptions
+    options: AttentionOptions
+    gated: bool  # whether each query is followed by a gate for its output
+
+
+@dataclass(frozen=True)
+class Layer:
+    before_attention: Normaliser | None
+    qkv: Projection
+    attention: Attention | DeltaRule
     out: Projection
     after_attention: Normaliser | None
     before_mlp: Normaliser | None
@@ -80,16 +87,30 @@ class Anatomy:
         """Whether none of the model's own code runs within a layer."""
         return all(isinstance(layer.mlp, Mlp) for layer in self.layers)
 
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.attention for layer in self.layers if isinstance(layer.attention, Attention)]
+
+    @property
+    def state_bytes(self) -> int:
+        """For each sequence."""
+        return sum(layer.attention.state_bytes for layer in self.layers if isinstance(layer.attention, DeltaRule))
+
 
 def read_anatomy(model: Any, calls: list[tuple[Any, AttentionOptions]]) -> Anatomy:
     config, decoder = model.config.get_text_config(), model.get_decoder()
     modules, rotary = _part(decoder, "layers", "h"), _part(decoder, "rotary_emb")
-    if modules is None or [_part(layer, "self_attn", "attn") for layer in modules] != [module for module, _ in calls]:
+    attending = [_part(layer, "self_attn", "attn") for layer in modules or () if not hasattr(layer, "linear_attn")]
+    if attending != [module for module, _ in calls]:
         raise UnsupportedError("its layers do not each attend once")
-    layers = []
-    for index, (module, (_, options)) in enumerate(zip(modules, calls, strict=True)):
+    layers, options = [], (options for _, options in calls)
+    for index, module in enumerate(modules):
         kind = config.layer_types[index] if hasattr(rotary, "layer_types") else None
-        layers.append(_layer(module, options, None if rotary is None else (kind,) if kind else ()))
+        if hasattr(module, "linear_attn"):
+            layers.append(_layer(module, *_delta_rule(module.linear_attn)))
+        else:
+            arguments = None if rotary is None else (kind,) if kind else ()
+            layers.append(_layer(module, *_attention(_part(module, "self_attn", "attn"), next(options), arguments)))
     return Anatomy(
         embedding=model.get_input_embeddings(),
         embedding_factor=getattr(decoder, "embedding_multiplier", 1.0),
@@ -103,21 +124,44 @@ def read_anatomy(model: Any, calls: list[tuple[Any, AttentionOptions]]) -> Anato
     )
 
 
-def _layer(layer: Any, options: AttentionOptions, rotary: tuple[str, ...] | None) -> Layer:
-    attention = _part(layer, "self_attn", "attn")
-    if getattr(getattr(attention, "config", None), "clip_qkv", None):  # too rare an event for a probe to see
+def _attention(
+    module: Any, options: AttentionOptions, rotary: tuple[str, ...] | None
+) -> tuple[Projection, Attention, Projection]:
+    if getattr(getattr(module, "config", None), "clip_qkv", None):  # too rare an event for a probe to see
         raise UnsupportedError("it clips its queries and keys")
+    qkv, heads = _projection(module, ["q_proj", "k_proj", "v_proj"], ["qkv_proj"], ["c_attn"]), options.heads
+    out, queries = _projection(module, ["o_proj"], ["c_proj"]), heads.queries * heads.key_size
+    gates = qkv.outputs - queries - heads.keys * (heads.key_size + heads.value_size)
+    if gates not in (0, queries) or out.inputs != (gates or heads.queries * heads.value_size):
+        raise UnsupportedError("its projections are not as wide as its heads")
+    norms = _normaliser(module, "q_norm"), _normaliser(module, "k_norm")
+    return qkv, Attention(*norms, rotary if getattr(module, "use_rope", True) else None, options, gates > 0), out
+
+
+def _delta_rule(module: Any) -> tuple[Projection, DeltaRule, Projection]:
+    projection = _projection(module, ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"])
+    rule = DeltaRule(
+        module.conv1d.weight[:, 0].T.contiguous(), -module.A_log.exp(), module.dt_bias, module.norm.weight,
+        module.norm.variance_epsilon, module.num_k_heads, module.head_k_dim,
+    )  # fmt: skip
+    heads, values, channels = len(rule.rates), len(rule.rates) * len(rule.gains), rule.taps.shape[1]
+    sizes = [matrix.shape[0] for matrix in projection.matrices]
+    if sizes != [2 * rule.key_heads * rule.key_size + values, values, heads, heads] or sizes[0] != channels:
+        raise UnsupportedError("its projections are not as wide as its heads")
+    if rule.key_size % KEY_MULTIPLE:
+        raise UnsupportedError(f"its keys are not a multiple of {KEY_MULTIPLE} long")
+    return projection, rule, _projection(module, ["out_proj"])
+
+
+def _layer(layer: Any, qkv: Projection, attention: Attention | DeltaRule, out: Projection) -> Layer:
     # Where there is a norm after the MLP, "post attention" means on the attention's output, not before the MLP.
     sandwiched = hasattr(layer, "post_feedforward_layernorm")
     after_attention = _normaliser(layer, "post_attention_layernorm", "ln_2")
     return Layer(
         before_attention=_normaliser(layer, "input_layernorm", "ln_1"),
-        qkv=_projection(attention, ["q_proj", "k_proj", "v_proj"], ["qkv_proj"], ["c_attn"]),
-        query_norm=_normaliser(attention, "q_norm"),
-        key_norm=_normaliser(attention, "k_norm"),
-        rotary=rotary if getattr(attention, "use_rope", True) else None,
-        attention=options,
-        out=_projection(attention, ["o_proj"], ["c_proj"]),
+        qkv=qkv,
+        attention=attention,
+        out=out,
         after_attention=after_attention if sandwiched else None,
         before_mlp=_normaliser(layer, "pre_feedforward_layernorm") if sandwiched else after_attention,
         mlp=_mlp(_part(layer, "mlp", "block_sparse_moe")),

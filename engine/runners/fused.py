@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
 
 import numpy as np
 import torch
 
 from compute import layer_parts as parts
 from compute.attention import attention
+from compute.delta_rule import DeltaRule, delta_rule
 from compute.kv_cache import KVCache
 from compute.low_rank import LowRankCalls
 from compute.matrix import project
 from compute.pages import Pages
 from compute.program import Pointer, Program, Stage
-from engine.runners.anatomy import Anatomy, Layer, Mlp, Normaliser, Projection
+from engine.runners.anatomy import Anatomy, Attention, Layer, Mlp, Normaliser, Projection
 from engine.runners.angles import Angles
 from engine.runners.runner import PackedStep, Runner
 from engine.sequence import Work
@@ -61,7 +63,9 @@ class FusedRunner(Runner):
         self._wide, self._inner = _Buffer(max_tokens, wide), _Buffer(max_tokens, inner)
         self._operand = _Buffer(max_tokens, max(inner, self._width) * 5 // 4 + 64)  # fp32, padding and tails
         self._logits = _Buffer(max_rows, anatomy.head.outputs)
-        kinds = {layer.rotary for layer in layers if layer.rotary is not None}
+        self._with_gates = _Buffer(max_tokens, wide)
+        self._spans, self._state_bytes = Pointer(), anatomy.state_bytes
+        kinds = {own.rotary for own in anatomy.attentions if own.rotary is not None}
         self._angles = {kind: Angles(anatomy.rotary, kind, positions) for kind in kinds if anatomy.rotary}
         self._build()
 
@@ -69,8 +73,16 @@ class FusedRunner(Runner):
         layers, self._edition = self._anatomy.layers, self._weights.edition
         # Once the last layer has attended, only the tokens that need logits matter.
         body: list[Stage] = []
-        for index, layer in enumerate(layers):
-            body += self._attend(index, layer) + (self._finish(layer) if index < len(layers) - 1 else [])
+        places_in_cache, state_offset = count(), 0
+        for layer in layers:
+            norm, x = self._normalised_stream(layer.before_attention)
+            if isinstance(own := layer.attention, DeltaRule):
+                body += norm + self._project(layer.qkv, x, self._wide)
+                body += delta_rule(self._wide, self._inner, self._spans, state_offset, own)
+                state_offset += own.state_bytes
+            else:
+                body += norm + self._attend(next(places_in_cache), layer.qkv, x, own)
+            body += self._finish(layer) if layer is not layers[-1] else []
         self._body, self._tail = Program(body), Program(self._finish(layers[-1]) + self._head())
 
     def run(self, works: Sequence[Work]) -> torch.Tensor:
@@ -87,6 +99,8 @@ class FusedRunner(Runner):
         chosen = self._low_rank.chosen.numpy()[:tokens]
         if self._adapters:
             chosen[:] = np.repeat([self._adapters.place(w.sequence.adapter) for w in works], [w.count for w in works])
+        if self._state_bytes:
+            self._find_states(works)
         self._body.run(tokens)
         if 0 < rows < tokens:
             for values in (stream, chosen, self._inner.view(tokens, anatomy.layers[-1].out.inputs)):
@@ -97,32 +111,44 @@ class FusedRunner(Runner):
         return self._logits.view(rows, anatomy.head.outputs)
 
     def release_workspace(self) -> None:
-        for buffer in (self._stream, self._branch, self._wide, self._inner, self._operand, self._logits):
+        for buffer in (
+            self._stream,
+            self._branch,
+            self._wide,
+            self._with_gates,
+            self._inner,
+            self._operand,
+            self._logits,
+        ):
             buffer.pages.release()
 
-    def _attend(self, index: int, layer: Layer) -> list[Stage]:
-        """From the stream to the attention's output, in `_inner`."""
-        heads, qkv, width = layer.attention.heads, self._wide, layer.qkv.outputs
-        stages, x = self._normalised_stream(layer.before_attention)
-        stages += self._project(layer.qkv, x, qkv)
+    def _find_states(self, works: Sequence[Work]) -> None:
+        spans, first = [len(works)], 0
+        for work in works:
+            if work.start == 0:
+                work.sequence.state = torch.zeros(self._state_bytes, dtype=torch.uint8)
+            spans += first, work.count, work.sequence.state.data_ptr()
+            first += work.count
+        self._spans.aim(torch.tensor(spans))
+
+    def _attend(self, index: int, projection: Projection, x: _Buffer, own: Attention) -> list[Stage]:
+        """From x to the attention's output, in `_inner`."""
+        heads, qkv = own.options.heads, self._wide
         queries, keys = heads.queries * heads.key_size, heads.keys * heads.key_size
-        stages += _norm(layer.query_norm, qkv, qkv, width, range(queries))
-        stages += _norm(layer.key_norm, qkv, qkv, width, range(queries, queries + keys))
-        if layer.rotary is not None:
-            angles, rotated = self._angles[layer.rotary], heads.queries + heads.keys
+        width = queries + keys + heads.keys * heads.value_size
+        gates = parts.Gates(self._with_gates, qkv, self._inner, heads.queries, heads.key_size, width - queries)
+        stages = self._project(projection, x, self._with_gates if own.gated else qkv)
+        stages += [parts.leave_out_gates(gates)] if own.gated else []
+        stages += _norm(own.query_norm, qkv, qkv, width, range(queries))
+        stages += _norm(own.key_norm, qkv, qkv, width, range(queries, queries + keys))
+        if own.rotary is not None:
+            angles, rotated = self._angles[own.rotary], heads.queries + heads.keys
             if 2 * angles.pairs > heads.key_size:
                 raise ValueError("its rotary embedding is wider than its heads")
-            stages.append(
-                parts.rotate(
-                    parts.Rotation(qkv, angles, self.cache.tiles, width, rotated, heads.key_size, angles.pairs)
-                )
-            )
-        if (width, layer.out.inputs) != (
-            queries + keys + heads.keys * heads.value_size,
-            heads.queries * heads.value_size,
-        ):
-            raise ValueError("its projections are not as wide as its heads")
-        return stages + attention(qkv, self._inner, self.cache, index, layer.attention)
+            rotation = parts.Rotation(qkv, angles, self.cache.tiles, width, rotated, heads.key_size, angles.pairs)
+            stages.append(parts.rotate(rotation))
+        stages += attention(qkv, self._inner, self.cache, index, own.options)
+        return stages + ([parts.apply_gates(gates)] if own.gated else [])
 
     def _finish(self, layer: Layer) -> list[Stage]:
         stages = self._project(layer.out, self._inner, self._branch) + self._add_branch(layer.after_attention, layer)

@@ -62,10 +62,14 @@ def side_by_side(*parts: torch.Tensor) -> torch.Tensor:
     return torch.cat([part[0].transpose(0, 1).flatten(1) for part in parts], 1).float()
 
 
-def trace_attention(model: Any) -> list[tuple[Any, AttentionOptions]]:
+def trace_attention(model: Any, *other_layers: str) -> list[tuple[Any, AttentionOptions]]:
     """Each attention call of one pass, in order: its module, and what it asks for."""
     config = model.config.get_text_config()
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if others := set(getattr(config, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+        *other_layers,
+    }:
         raise UnsupportedError(f"it has {min(others)} layers")
     if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
         raise UnsupportedError("its attention is chunked or sparse")

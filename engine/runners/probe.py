@@ -10,7 +10,7 @@ import torch
 
 from compute.attention import AttentionOptions
 from compute.floats import FP32
-from compute.kv_cache import BLOCK, KVCache
+from compute.kv_cache import BLOCK, Heads, KVCache
 from engine.runners import packed
 from engine.runners.anatomy import Anatomy, read_anatomy
 from engine.runners.fused import FusedRunner
@@ -41,10 +41,16 @@ class RunnerSizes:
 class Findings:
     usual_attention: str  # the implementation that the general runner needs
     anatomy: Anatomy | None = None  # where the fused runner serves
-    attention: list[AttentionOptions] | None = None  # where the packed one does too
+    attention: list[AttentionOptions] | None = None  # where the packed one does, and so all state is in the KV cache
     attending: list[torch.nn.Module] = field(default_factory=list)  # the module behind each of those
     continuation: Continuation = "many tokens"  # for the general one
     passed_over: dict[str, str] = field(default_factory=dict)  # why, for each faster runner
+
+    @property
+    def heads(self) -> list[Heads]:
+        """Of each layer that is in the paged KV cache, on a CPU tier."""
+        layers = [own.options for own in self.anatomy.attentions] if self.anatomy else self.attention
+        return [layer.heads for layer in layers or ()]
 
     def own_block_bytes(self, shape: Shape) -> int:
         """What a block's worth of tokens takes where the model keeps its own fp32 state."""
@@ -53,13 +59,12 @@ class Findings:
 
     def runner(self, model: LoadedModel, sizes: RunnerSizes, new_cache_type: int | None = None) -> Runner:
         """For a CPU tier. With no type for a new cache, it uses the one in `sizes`."""
-        if self.attention is None:
+        if not self.heads:
             return GeneralRunner(model.module, self.continuation, model.held.weights, model.adapters)
-        heads = [layer.heads for layer in self.attention]
-        cache = sizes.cache if new_cache_type is None else KVCache(heads, new_cache_type, sizes.blocks)
+        cache = sizes.cache if new_cache_type is None else KVCache(self.heads, new_cache_type, sizes.blocks)
         assert cache
         if not self.anatomy:
-            return PackedRunner(model.module, self.attention, cache, 0, model.adapters)
+            return PackedRunner(model.module, self.attention or (), cache, 0, model.adapters)
         return FusedRunner(
             self.anatomy,
             model.held.weights,
@@ -94,6 +99,9 @@ def probe(model: Any, weights: Weights, context: int, vocabulary: int) -> Findin
         for findings.continuation in get_args(Continuation):
             runner = GeneralRunner(model, findings.continuation)
             if passes(findings.continuation, lambda: _compare(runner, tokens, expected, 1e-3)):  # noqa: B023
+                if any(hasattr(module, "linear_attn") for module in model.modules()):
+                    passes("fused", lambda: _probe_recurrent(model, weights, tokens, expected, findings))
+                    use_attention(model, findings.usual_attention)
                 return findings
     raise CheckpointError(f"Cannot serve {config.model_type} models: {findings.passed_over['nothing']}")
 
@@ -123,6 +131,16 @@ def _probe_packed(
     if not passes("fused", fuse):
         _compare(PackedRunner(model, layers, cache, shift), tokens, expected)
     findings.attention, findings.attending = layers, [module for module, _ in calls]
+
+
+def _probe_recurrent(
+    model: Any, weights: Weights, tokens: torch.Tensor, expected: torch.Tensor, findings: Findings
+) -> None:
+    use_attention(model, packed.NAME)
+    calls, room = packed.trace_attention(model, "linear_attention"), tokens.numel()
+    anatomy, cache = read_anatomy(model, calls), KVCache([layer.heads for _, layer in calls], FP32, len(tokens))
+    _compare(FusedRunner(anatomy, weights, cache, room, room, range(_LENGTH)), tokens, expected)
+    findings.anatomy = anatomy
 
 
 def use_attention(model: Any, name: str) -> None:

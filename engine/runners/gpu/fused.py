@@ -10,9 +10,10 @@ from compute.gpu.kv_cache import POSITION, TOKEN, WANTED, GpuCache
 from compute.gpu.layer_parts import activate, normalise
 from compute.gpu.matrix import GpuMatrix
 from compute.gpu.product import added, split_sums
-from engine.runners.anatomy import Anatomy, Layer, Mlp, Normaliser, Projection
+from engine.runners.anatomy import Anatomy, Attention, Layer, Mlp, Normaliser, Projection
 from engine.runners.angles import Angles
 from engine.runners.gpu.graphed import GraphedRunner, Tables
+from engine.runners.packed import UnsupportedError
 from loaders.adapters import Adapters
 from loaders.gpu_tier import GpuModel
 
@@ -44,9 +45,12 @@ class GpuFusedRunner(GraphedRunner):
         self._layers: list[Layer] = [
             _on(own, held.device) for own, held in zip(anatomy.layers, cache.layers, strict=True)
         ]
+        self._attentions = replace(anatomy, layers=self._layers).attentions
+        if any(own.gated for own in self._attentions):
+            raise UnsupportedError("its attention is gated")
         self._matrices: dict[int, GpuMatrix] = {}  # by a projection's id
         self._angles: dict[tuple[tuple[str, ...] | None, torch.device], torch.Tensor] = {}
-        for kind in {layer.rotary for layer in self._layers}:
+        for kind in {own.rotary for own in self._attentions}:
             if kind is not None and anatomy.rotary:
                 angles = Angles(anatomy.rotary, kind, range(cache.context), model.home)
                 angles.reach(cache.context)
@@ -57,12 +61,12 @@ class GpuFusedRunner(GraphedRunner):
         embedded = anatomy.embedding(table.column(TOKEN))
         start = anatomy.positions(table.column(POSITION)) if anatomy.positions else torch.zeros_like(embedded)
         stream = _Stream(start, embedded[None], anatomy.embedding_factor, self._model.dtype)
-        for index, layer in enumerate(self._layers):
+        for index, (layer, own) in enumerate(zip(self._layers, self._attentions, strict=True)):
             device = self.cache.layers[index].device
             stream.move(device)
-            qkv = self._queries_keys_values(layer, stream.normalised(layer.before_attention))
-            angles = self._angles.get((layer.rotary, device))
-            attended = attention(qkv, angles, tables[device], self.cache, index, layer.attention)
+            qkv = self._queries_keys_values(layer.qkv, own, stream.normalised(layer.before_attention))
+            angles = self._angles.get((own.rotary, device))
+            attended = attention(qkv, angles, tables[device], self.cache, index, own.options)
             stream.add(self._project(layer.out, attended), layer.after_attention, layer.residual_factor)
             stream.add(self._mlp(layer, stream.normalised(layer.before_mlp)), layer.after_mlp, layer.residual_factor)
         stream.move(self._home)
@@ -74,15 +78,15 @@ class GpuFusedRunner(GraphedRunner):
             logits.div_(anatomy.logit_softcap).tanh_().mul_(anatomy.logit_softcap)
         return logits, hidden
 
-    def _queries_keys_values(self, layer: Layer, x: torch.Tensor) -> torch.Tensor:
-        sums, heads = self._project(layer.qkv, x), layer.attention.heads
-        if not (layer.query_norm or layer.key_norm):
+    def _queries_keys_values(self, projection: Projection, own: Attention, x: torch.Tensor) -> torch.Tensor:
+        sums, heads = self._project(projection, x), own.options.heads
+        if not (own.query_norm or own.key_norm):
             return sums
         queries, keys = heads.queries * heads.key_size, heads.keys * heads.key_size
         # Each part is written over its own first split.
         for norm, start, stop in (
-            (layer.query_norm, 0, queries),
-            (layer.key_norm, queries, queries + keys),
+            (own.query_norm, 0, queries),
+            (own.key_norm, queries, queries + keys),
             (None, queries + keys, None),
         ):
             normalise(sums[:, :, start:stop], norm, sums[0, :, start:stop])
