@@ -19,7 +19,8 @@ def test_the_kernels_pass_on_narrower_processors(name):
     environment = os.environ | TARGETS[name]
     check = f"from compute.target import TARGET; assert TARGET.name == {name!r}"
     subprocess.run([sys.executable, "-c", check], env=environment, check=True)
+    tests = ["tests/kernels", "tests/test_architectures.py::test_gated_delta_layers_are_compiled"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "tests/kernels"], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "-q", *tests], env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout[-3000:]

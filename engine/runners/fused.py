@@ -96,9 +96,11 @@ class FusedRunner(Runner):
         torch.mul(anatomy.embedding(torch.tensor(step.tokens)), anatomy.embedding_factor, out=stream)
         if anatomy.positions is not None:
             stream += anatomy.positions(torch.tensor(step.positions))
-        chosen = self._low_rank.chosen.numpy()[:tokens]
+        chosen = self._low_rank.chosen[:tokens]
         if self._adapters:
-            chosen[:] = np.repeat([self._adapters.place(w.sequence.adapter) for w in works], [w.count for w in works])
+            chosen.numpy()[:] = np.repeat(
+                [self._adapters.place(w.sequence.adapter) for w in works], [w.count for w in works]
+            )
         if self._state_bytes:
             self._find_states(works)
         self._body.run(tokens)
