@@ -85,11 +85,14 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--precision", default="bf16", choices=["bf16", "fp32"])
+    parser.add_argument("--precision", default="fp32", choices=["bf16", "fp32"])
     parser.add_argument("--active-parameters", default="27M")
     parser.add_argument("--rotate-every", type=int)
     parser.add_argument("--train-embeddings", action="store_true")
     parser.add_argument("--train-norms", action="store_true")
+    parser.add_argument("--rotate-fraction", type=float, default=0.25)
+    parser.add_argument("--batch-size", type=int, default=2)
+    parser.add_argument("--sequence-length", type=int, default=128)
     parser.add_argument("--held-out-size", type=int, default=32)
     for method in ("full", "rotation", "quantized"):
         parser.add_argument(f"--{method}", type=float, nargs="*", default=[], help="learning rates to try")
@@ -99,7 +102,7 @@ def main() -> None:
     for method, rate in ((name, tried) for name in rates for tried in rates[name]):
         with tempfile.TemporaryDirectory() as scratch:
             given |= write_manual(Path(scratch)) | {"output": Path(scratch, "tuned"), "learning_rate": rate}
-            options = TuneOptions(batch_size=2, sequence_length=256, quantize=method == "quantized", **given)
+            options = TuneOptions(quantize=method == "quantized", **given)
             rows[f"{method}, rate {rate:g}"] = figures = (in_full if method == "full" else by_rotation)(model, options)
             print(method, rate, figures, flush=True)
     print_table(f"{Path(model).name}, {given['steps']} steps in {given['precision']}", rows, ratio=False)
