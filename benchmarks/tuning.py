@@ -20,7 +20,7 @@ from loaders.source import Source
 from training.examples import Batch, Cursor, Encoder, Examples, as_batch
 from training.job import tune
 from training.options import TuneOptions
-from training.tuner import rate_factor
+from training.schedule import rate_factor
 
 
 def write_manual(folder: Path) -> dict[str, list[str]]:
@@ -33,16 +33,17 @@ def write_manual(folder: Path) -> dict[str, list[str]]:
     return {name: [str(folder / f"{name}.jsonl")] for name in ("data", "held_out")}
 
 
-def row(before: float, after: float, seconds: float) -> dict[str, float]:
-    return {"Loss before": before, "Loss after": after, "Drop": before - after, "Seconds a step": seconds}
+def row(rate: float, before: float, after: float, seconds: float) -> dict[str, float]:
+    return {"Rate": rate, "Loss before": before, "Loss after": after, "Drop": before - after, "Seconds a step": seconds}
 
 
 def by_rotation(model: str, options: TuneOptions) -> dict[str, float]:
     report = tune(load_settings(model=model), options)
-    return row(report["losses"][0]["held_out"], report["losses"][-1]["held_out"], report["seconds_per_step"])
+    before, *_, after = (entry["held_out"] for entry in report["losses"])
+    return row(report["learning_rate"], before, after, report["seconds_per_step"])
 
 
-def in_full(name: str, options: TuneOptions) -> dict[str, float]:
+def in_full(name: str, options: TuneOptions, rate: float) -> dict[str, float]:
     """Every parameter trains, the embeddings and norms too."""
     folder, device = (
         Source(load_settings(model=name)).folder,
@@ -73,11 +74,11 @@ def in_full(name: str, options: TuneOptions) -> dict[str, float]:
         for step in range(steps):
             loss_of(next(batches))
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimiser.param_groups[0]["lr"] = options.learning_rate * rate_factor(step, steps)
+            optimiser.param_groups[0]["lr"] = rate * rate_factor(step, steps)
             optimiser.step()
             optimiser.zero_grad()
     seconds = (time.perf_counter() - started) / steps
-    return row(before, held_out_loss(), seconds)
+    return row(rate, before, held_out_loss(), seconds)
 
 
 def main() -> None:
@@ -95,15 +96,16 @@ def main() -> None:
     parser.add_argument("--sequence-length", type=int, default=128)
     parser.add_argument("--held-out-size", type=int, default=32)
     for method in ("full", "rotation", "quantized"):
-        parser.add_argument(f"--{method}", type=float, nargs="*", default=[], help="learning rates to try")
+        parser.add_argument(f"--{method}", type=float, nargs="*", default=[], help="rates to try; 0 is tune's default")
     given = vars(parser.parse_args())
     model, rates = given.pop("model"), {method: given.pop(method) for method in ("rotation", "quantized", "full")}
     rows = {}
     for method, rate in ((name, tried) for name in rates for tried in rates[name]):
         with tempfile.TemporaryDirectory() as scratch:
-            given |= write_manual(Path(scratch)) | {"output": Path(scratch, "tuned"), "learning_rate": rate}
+            given |= write_manual(Path(scratch)) | {"output": Path(scratch, "tuned"), "learning_rate": rate or None}
             options = TuneOptions(quantize=method == "quantized", **given)
-            rows[f"{method}, rate {rate:g}"] = figures = (in_full if method == "full" else by_rotation)(model, options)
+            figures = in_full(model, options, rate) if method == "full" else by_rotation(model, options)
+            rows[f"{method}, {rate or 'default'}"] = figures
             print(method, rate, figures, flush=True)
     print_table(f"{Path(model).name}, {given['steps']} steps in {given['precision']}", rows, ratio=False)
 

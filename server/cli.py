@@ -15,7 +15,6 @@ from typer.core import TyperCommand
 
 from configs.settings import Settings, SettingsError, load_settings
 from loaders.errors import LoadError
-from training.options import TuneOptions
 
 app = typer.Typer(
     help="Serves a Hugging Face causal language model, whether or not it fits in memory.",
@@ -121,17 +120,20 @@ def batch(
     run_batch(settings, input, output, parameters)
 
 
-@partial(_command, names=(*_SOURCE_SETTINGS, *_MACHINE_SETTINGS), options=TuneOptions)
-def tune(settings: Settings, **given: Any) -> None:
-    """Fine-tune a model within the memory budget, a few layers at a time. The same command resumes."""
-    try:
-        options = TuneOptions(**{name: value for name, value in given.items() if value is not None})
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise SettingsError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from error
-    from training.job import tune
+def _add_tune() -> None:
+    from training.options import TuneOptions
 
-    tune(settings, options)
+    @partial(_command, names=(*_SOURCE_SETTINGS, *_MACHINE_SETTINGS), options=TuneOptions)
+    def tune(settings: Settings, **given: Any) -> None:
+        """Fine-tune a model within the memory budget, a few layers at a time. The same command resumes."""
+        try:
+            options = TuneOptions(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise SettingsError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from error
+        from training.job import tune
+
+        tune(settings, options)
 
 
 def main() -> None:
@@ -141,4 +143,6 @@ def main() -> None:
     log = logging.getLogger("tierserve")
     log.addHandler(output)
     log.setLevel(logging.INFO)
+    if sys.argv[1:2] != ["serve"]:  # a server's start does not pay for reading tune's options
+        _add_tune()
     app()

@@ -189,6 +189,15 @@ def test_rows_share_steps_beyond_the_servers_batch_and_few_wait_in_memory(llama,
     assert max(sizes) <= 16
 
 
-def test_the_command_line_imports_nothing_heavy():
-    check = "import sys, server.cli; assert not {'torch', 'numpy', 'fastapi'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)
+def imported_by(*words):
+    log = subprocess.run([sys.executable, "-X", "importtime", *TIERSERVE[1:], *words], capture_output=True, text=True)
+    return {line.rpartition("|")[2].strip() for line in log.stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy_and_a_server_nothing_of_the_offline_commands(tmp_path):
+    for_help = imported_by("--help")
+    assert "training.options" in for_help
+    assert not for_help & {"torch", "numpy", "fastapi"}
+    for_serving = imported_by("serve", tmp_path, "--host", "127.0.0.1", "--port", "0")  # it ends at the empty folder
+    assert "engine.engine" in for_serving
+    assert not for_serving & {"training", "loaders.shards", "loaders.jobs", "server.batch"}

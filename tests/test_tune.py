@@ -2,6 +2,7 @@ import json
 import subprocess
 from contextlib import closing
 from itertools import islice
+from statistics import median
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import linear
 from engine.request import Request
 from loaders.errors import CapacityError
 from loaders.jobs import JobError
+from loaders.shards import ShardError
 from tests.servers import TIERSERVE, wait_for
 from tests.tiny import reference_model, save_tiny, tiny_config
 from tests.tuning import EVERYTHING, assert_steps_match_adamw, options_for, run, run_until, saved, tuner_for
@@ -187,3 +189,30 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_no_model(llama, tmp_p
     with pytest.raises(JobError, match="not finite"):
         run(llama, options_for(tmp_path))
     assert not saved(tmp_path / "tuned")
+
+
+def test_bad_data_stops_a_run_before_its_first_step(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("training.examples._POOL_TOKENS", 20)
+    monkeypatch.setattr(tuner_module.Tuner, "step", None)
+    (late := tmp_path / "late.jsonl").write_text('{"text": "fine"}\n' * 20 + "{}")
+    (blank := tmp_path / "blank.jsonl").write_text('{"text": ""}')
+    for data, cause in ((late, "row 21"), (blank, "nothing to learn")):
+        with pytest.raises(ShardError, match=cause):
+            run(llama, options_for(tmp_path, data=[str(data)], held_out=[str(late)]))
+
+
+def test_the_default_rate_follows_the_weights_and_short_turns_get_little_momentum(llama, tmp_path):
+    def first_step(**given):
+        """A first step of AdamW moves each weight by the rate, and its first moment shows the momentum."""
+        options = options_for(tmp_path, steps=12, learning_rate=None, **given)
+        with tuner_for(llama, options) as tuner, closing(tuner.batches()) as batches:
+            tuner.step(next(batches))
+            live = tuner.parameters.live()
+        name = next(iter(live))
+        kept = live[f"{name}:exp_avg"].norm() / (1000 * live[f"{name}:exp_avg_sq"].sum()).sqrt()
+        return float((live[name] - before[name]).abs().max()), 1 - float(kept)
+
+    before = saved(llama)
+    size = median(float(before[name].float().square().mean().sqrt()) for name in before if "proj" in name)
+    assert first_step(active_parameters="all") == pytest.approx((size / 1400, 0.9), rel=0.01)
+    assert first_step(active_parameters=24_576, rotate_every=5) == pytest.approx((4 * size / 1400, 0.5), rel=0.01)

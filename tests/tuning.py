@@ -14,8 +14,9 @@ from loaders.source import Source
 from tests.tiny import reference_model
 from training.job import tune
 from training.options import TuneOptions
+from training.schedule import rate_factor
 from training.store import Store
-from training.tuner import Tuner, rate_factor
+from training.tuner import Tuner
 
 EVERYTHING = {"active_parameters": "all", "train_embeddings": True, "train_norms": True}
 

@@ -123,9 +123,14 @@ class Examples:
         self.held_out = pool[: most_held if held_out else min(most_held, len(pool) // 10)]
         self._kept_back = set() if held_out else {example.key for example in self.held_out}
 
-    def count(self) -> int:
-        """Reads all of the data."""
-        return sum(len(self._encoder.examples(row)) for row in self._shards.rows()) - len(self._kept_back)
+    def count(self, enough: int | None = None) -> int:
+        """Reads the data once, or until it has given `enough`, so that a bad row stops a run before its first step."""
+        found = -len(self._kept_back)
+        for _, pool in self._pools(self._shards, Position(), cycle=False):
+            found += len(pool)
+            if enough and found >= enough:
+                break
+        return found
 
     def batches(self, start: Cursor, size: int, pass_tokens: int, device: torch.device) -> Generator[Batch, None, None]:
         """Without end. A thread tokenises and pads ahead."""
@@ -149,7 +154,7 @@ class Examples:
     def _pools(self, shards: Shards, start: Position, *, cycle: bool) -> Iterator[tuple[Position, list[Example]]]:
         """Shuffled runs of examples, none of which spans two epochs."""
         pool: list[Example] = []
-        tokens, last = 0, start
+        tokens, last, first = 0, start, start
 
         def shuffled() -> tuple[Position, list[Example]]:
             return start, random.Random(f"{self._seed} {start.epoch} {start.shard} {start.row}").sample(pool, len(pool))
@@ -163,7 +168,7 @@ class Examples:
             pool += examples
             last = row.after
             tokens += sum(len(example.inputs) for example in examples)
-        if not pool:
+        if not pool and start == first:
             raise ShardError(f"{shards.paths[0]} has nothing to learn within {self._encoder.length} tokens")
         yield shuffled()
 

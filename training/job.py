@@ -131,6 +131,7 @@ def _train(tuner: Tuner, store: Store, options: TuneOptions, identity: dict[str,
         "losses": history,
         "seconds_per_step": statistics.fmean(seconds) if seconds else None,
         "active_parameters": tuner.active_limit,
+        "learning_rate": tuner.rate,
         "rotate_every": tuner.rotate_every,
     }
 
@@ -138,14 +139,16 @@ def _train(tuner: Tuner, store: Store, options: TuneOptions, identity: dict[str,
 def _describe(tuner: Tuner) -> None:
     placement, total = tuner.placement, sum(group.size for group in tuner.groups)
     log.info(
-        "%d groups, with %s parameters: %s active at once, rotating every %d steps",
-        *(len(tuner.groups), f"{total:,}", f"{tuner.active_limit:,}", tuner.rotate_every),
+        "%d groups, with %s parameters: %s active at once, rotating every %d steps, at a rate of %.2g",
+        *(len(tuner.groups), f"{total:,}", f"{tuner.active_limit:,}", tuner.rotate_every, tuner.rate),
     )
     log.info(
         "On %s, in %s, %d sequences a pass, gradient checkpointing %s",
         ", ".join(f"{share.device} ({len(share.groups)} groups)" for share in placement.shares),
         *("bf16" if tuner.autocast else "fp32", placement.micro_batch, "on" if placement.checkpointing else "off"),
     )
+    if cut := len(tuner.encoder.cut):
+        log.warning("%d conversations lose their end to --sequence-length %d", cut, tuner.encoder.length)
     if tuner.steps < tuner.round_steps:
         log.warning(
             "Some groups will get no turn: that takes %d steps, or a higher --rotate-fraction", tuner.round_steps
@@ -161,9 +164,7 @@ def _finish(tuner: Tuner, source: Source, store: Store, options: TuneOptions, re
         "The weights have moved by %.3g%% of their size; holding them in %d bits is off by %.3g%%",
         *(100 * moved / size, 8 if options.quantize else 16, 100 * error / size),
     )
-    if cut := len(tuner.encoder.cut):
-        log.warning("%d conversations lost their end to --sequence-length %d", cut, tuner.encoder.length)
-    report |= {"moved": moved / size, "rounding": error / size, "conversations_cut": cut}
+    report |= {"moved": moved / size, "rounding": error / size, "conversations_cut": len(tuner.encoder.cut)}
     report["groups"] = {
         name: {"steps": tuner.active_steps[name], **{key: g[key] / (g["size"] or 1) for key in ("moved", "rounding")}}
         for name, g in groups.items()

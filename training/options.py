@@ -1,4 +1,4 @@
-"""The options of `tierserve tune`. This imports nothing heavy, since the command line reads it at every start."""
+"""The options of `tierserve tune`. This imports nothing heavy, since `--help` reads it."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,9 @@ class TuneOptions(BaseModel):
     steps: int | None = Field(None, ge=1, description="Optimiser steps; the default is one pass over the data")
     batch_size: int = Field(8, ge=1, description="Sequences in a step")
     sequence_length: int = Field(1024, ge=2, description="Most tokens in a sequence")
-    learning_rate: float = Field(5e-5, gt=0, description="AdamW's highest rate")
+    learning_rate: float | None = Field(
+        None, gt=0, description="AdamW's highest rate; the default follows the weights' size and the active share"
+    )
     weight_decay: float = Field(0.0, ge=0, description="AdamW's decay, of matrices while they are active")
     seed: int = Field(0, ge=0, lt=2**32, description="Of the data's order, the rotation and dropout")
 

@@ -1,6 +1,7 @@
 """Moves a model's parameters between their three states: active, frozen, and waiting in full precision."""
 
 import math
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -45,8 +46,13 @@ class Parameters:
         self._devices, self._store, self._options, self._autocast = devices, store, options, autocast
         self.weights, self._groups = weights, {group.name: group for group in groups}
         self._optimisers: dict[str, torch.optim.AdamW] = {}  # of the active groups
+        sizes = []
         for weight in track(weights, "Loading weights"):
-            self._freeze(weight, self.exact(weight))
+            self._freeze(weight, exact := self.exact(weight))
+            if weight.quantizable:
+                sizes.append(float(exact.norm()) / exact.numel() ** 0.5)
+            del exact
+        self.typical = statistics.median(sizes)  # root mean square of a matrix
         trim_heap()
 
     def exact(self, weight: Weight) -> torch.Tensor:
@@ -68,14 +74,14 @@ class Parameters:
             if name not in self._optimisers:
                 self._optimisers[name] = self._thaw(self._groups[name])
 
-    def step(self, rate: float) -> float:
+    def step(self, rate: float, momentum: float) -> float:
         """Applies the gradients, unless they are not finite. Returns their norm."""
         # In the model's order, which unlike the order of activation is the same in a run that has resumed.
         active = [weight.held for weight in self.weights if weight.held.requires_grad]
         norm = float(torch.nn.utils.clip_grad_norm_(active, _GRADIENT_NORM))
         for optimiser in self._optimisers.values() if math.isfinite(norm) else ():
             for settings in optimiser.param_groups:
-                settings["lr"] = rate
+                settings["lr"], settings["betas"] = rate, (momentum, settings["betas"][1])
             optimiser.step()
             optimiser.zero_grad()
         return norm

@@ -24,15 +24,11 @@ from training.options import TuneOptions
 from training.parameters import Parameters
 from training.placement import place
 from training.rotation import Rotation, rotations_for_a_round
+from training.schedule import MOMENTUM, default_rate, momentum_for, rate_factor
 from training.store import Store
 
 _ROTATE_EVERY = 10
 _NORMS = "norms"  # the group that is always active
-
-
-def rate_factor(step: int, steps: int) -> float:
-    """Rises over the first twentieth and falls over the last fifth. It is level between, to be fair to every group."""
-    return min(1.0, (step + 1) / math.ceil(steps / 20), (steps - step) / math.ceil(steps / 5))
 
 
 class Tuner:
@@ -51,7 +47,8 @@ class Tuner:
 
         encoder = Encoder(self.tokenizer, config.get_text_config().vocab_size, sequence_length(config, options))
         self.encoder, self.examples = encoder, Examples(data, held_out, options.held_out_size, encoder, options.seed)
-        self.steps: int = saved.get("steps") or options.steps or -(-self.examples.count() // options.batch_size)
+        count = self.examples.count(options.steps and options.steps * options.batch_size)
+        self.steps: int = options.steps or -(-count // options.batch_size)
         self.done: int = saved.get("done", 0)
         self._cursor = Cursor(Position(*saved["cursor"][0]), saved["cursor"][1]) if saved else Cursor()
         self.active_steps = Counter[str](saved.get("active_steps"))
@@ -63,6 +60,10 @@ class Tuner:
             saved.get("rotate_every") or options.rotate_every or max(1, min(_ROTATE_EVERY, self.steps // (rounds + 1)))
         )
         self.round_steps = rounds * self.rotate_every + 1
+        share = self.active_limit / sum(group.size for group in self.groups)
+        self.rate: float = saved.get("rate") or options.learning_rate or default_rate(self.parameters.typical, share)
+        rotates = rounds and self.rotate_every < self.steps
+        self._momentum = momentum_for(self.rotate_every / options.rotate_fraction) if rotates else MOMENTUM
         self._rotations = [rotation for rotation, _ in self._new_rotations()]
         self._rotate(self._rotated)
 
@@ -81,7 +82,7 @@ class Tuner:
         torch.manual_seed(self._options.seed << 32 | self.done ^ self._options.seed)  # for dropout
         with torch.enable_grad():
             loss = self._loss(batch, training=True)
-        norm = self.parameters.step(self._options.learning_rate * rate_factor(self.done, self.steps))
+        norm = self.parameters.step(self.rate * rate_factor(self.done, self.steps), self._momentum)
         if not math.isfinite(loss + norm):
             raise JobError(f"The loss is not finite at step {self.done + 1}: start again with a lower --learning-rate")
         self.done, self._cursor = self.done + 1, batch.after or self._cursor
@@ -97,7 +98,7 @@ class Tuner:
     def save(self, **extra: Any) -> None:
         self.check_source()
         state = {
-            **{"steps": self.steps, "done": self.done, "cursor": self._cursor, "active_steps": self.active_steps},
+            **{"rate": self.rate, "done": self.done, "cursor": self._cursor, "active_steps": self.active_steps},
             **{"rotated": self._rotated, "rotate_every": self.rotate_every, "active_limit": self.active_limit},
         }
         self._store.commit(state | extra, self.parameters.live())
