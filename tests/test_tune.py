@@ -108,9 +108,10 @@ def test_changes_far_below_the_rounding_add_up_over_many_turns(llama, tmp_path):
     report = run(llama, options)
     assert 0 < report["moved"] < report["rounding"] / 10 < 0.001
     before, after = saved(llama), saved(options.output)
+    # With no momentum, step n of a turn moves a weight by up to the rate times the root of n.
     for name, group in report["groups"].items():
         change = torch.cat([(after[key] - before[key]).flatten() for key in before if key.startswith(f"{name}.")])
-        assert 0.6 * group["steps"] * 1e-6 < change.abs().max() < 1.2 * group["steps"] * 1e-6
+        assert 0.6 * group["steps"] * 1e-6 < change.abs().max() < 1.6 * group["steps"] * 1e-6
 
 
 def test_the_active_set_follows_the_budget_and_copies_wait_on_disk_when_memory_is_short(llama, tmp_path, monkeypatch):

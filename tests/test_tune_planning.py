@@ -129,6 +129,7 @@ def test_a_long_text_is_all_learned_and_a_long_conversation_is_counted(tmp_path)
         ({"text": 1}, "text"),
         ([1], "object"),
         (chat("a"), "assistant"),
+        ({"messages": [*chat("a", "b", "c")["messages"], {"role": "Assistant", "content": "d"}]}, "lower case"),
         ("\ud800", "surrogate"),
     ],
 )

@@ -92,6 +92,8 @@ class Encoder:
         def render(count: int, *, asking: bool = False) -> list[int]:
             return self._prompts.from_messages(messages[:count], add_generation_prompt=asking, tools=tools)
 
+        for role in (message["role"] for message in messages if not message["role"].islower()):
+            raise row.error(f"Write the role `{role}` in lower case, as chat templates expect it")
         if not (turns := [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]):
             raise row.error("No message after the first has the role `assistant`, so there is nothing to learn")
         tokens = render(len(messages))
