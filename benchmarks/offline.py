@@ -34,10 +34,11 @@ def run(arguments: argparse.Namespace, mib: int, command: str, *options: object)
 
 
 def batch(arguments: argparse.Namespace, mib: int, rows: int, scratch: Path) -> dict[str, float]:
-    """Each prompt is twelve words from Python's own manual."""
+    """Each prompt is a few words from Python's own manual."""
     words, source, output = " ".join(topics.values()).split(), scratch / "in.jsonl", scratch / f"{mib}-{rows}.jsonl"
-    starts = random.Random(0).choices(range(len(words) - 12), k=rows)
-    source.write_text("".join(json.dumps({"inputs": f"Explain: {' '.join(words[n : n + 12])}"}) + "\n" for n in starts))
+    starts = random.Random(0).choices(range(len(words) - arguments.words), k=rows)
+    prompts = (" ".join(["Explain:", *words[start : start + arguments.words]]) for start in starts)
+    source.write_text("".join(json.dumps({"inputs": prompt}) + "\n" for prompt in prompts))
     parameters = json.dumps({"max_new_tokens": arguments.reply, "temperature": 0})
     log, peak = run(arguments, mib, "batch", "--input", source, "--output", output, "--parameters", parameters)
     seconds = float(re.findall(r"rows in ([\d.]+) seconds", log)[0])
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--mib", type=int, nargs="+", default=[0], help="limits; 0 is none")
     parser.add_argument("--rows", type=int, nargs="+", default=[200])
+    parser.add_argument("--words", type=int, default=12, help="in a prompt")
     parser.add_argument("--reply", type=int, default=32, help="most tokens")
     limit_argument(parser)
     arguments, flags = parser.parse_known_args()
