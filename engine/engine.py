@@ -98,6 +98,8 @@ class Engine:
         kv = {"kv_used": pool.used, "kv_cached": pool.cached, "kv_limit": pool.limit}
         requests = len(self._unanswered)
         running = min(requests, parts.scheduler.last_batch)
+        memory: dict[str, Any] = parts.memory_figures()
+        gpu, ram = memory.get("gpu_bytes", 0), memory["resident_bytes"]  # on a GPU tier, the RAM is pinned
         return {
             "tier": parts.model.plan.tier,
             "tier_reason": parts.model.plan.reason,
@@ -113,10 +115,8 @@ class Engine:
             if (guesses := parts.speculator)
             else None,
             "preemptions": parts.scheduler.preemptions,
-            "memory": {
-                **parts.memory_figures(),
-                **{f"{name}_bytes": blocks * parts.block_bytes for name, blocks in kv.items()},
-            },
+            "placement": {"gpu": gpu, "ram": ram, "disk": max(0, memory["weight_bytes"] - gpu - ram)},
+            "memory": memory | {f"{name}_bytes": blocks * parts.block_bytes for name, blocks in kv.items()},
         }
 
     def _generation(self, request: Request, ticket: int) -> Generation:

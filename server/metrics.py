@@ -59,13 +59,18 @@ class Metrics(Observer, Collector):
         yield GaugeMetricFamily("tierserve_ready", "1 while requests are accepted", facts["ready"])
         if "memory" in facts:
             yield from _load(facts)
-            yield from _memory(facts["memory"])
+            yield from _memory(facts["memory"], facts["placement"])
             drafts = facts["drafts"] or {"guessed": 0, "accepted": 0}
             for name, meaning, value in (
                 ("draft_tokens", "Tokens guessed by speculation", drafts["guessed"]),
                 ("accepted_draft_tokens", "Guessed tokens that were right", drafts["accepted"]),
                 ("preemptions", "Sequences that gave up their KV cache to older ones", facts["preemptions"]),
-                ("paged_bytes", "Bytes of weights read for steps", facts["memory"].get("bytes_read", 0)),
+                ("paged_bytes", "Bytes of weights read from disk for steps", facts["memory"]["bytes_read"]),
+                (
+                    "uploaded_bytes",
+                    "Bytes of weights sent to a GPU for steps",
+                    facts["memory"].get("bytes_uploaded", 0),
+                ),
             ):
                 yield CounterMetricFamily(f"tierserve_{name}", meaning, value)
 
@@ -98,10 +103,9 @@ def _load(facts: dict[str, Any]) -> Iterator[Metric]:
     yield _labelled("vllm:lora_requests_info", "Adapters that are ready", loaded, time.time())
 
 
-def _memory(memory: dict[str, Any]) -> Iterator[Metric]:
-    gpu, ram = memory.get("gpu_bytes", 0), memory.get("resident_bytes", 0)
+def _memory(memory: dict[str, Any], placement: dict[str, int]) -> Iterator[Metric]:
     weights = GaugeMetricFamily("tierserve_weight_bytes", "Where the weights are now", labels=["place"])
-    for place, size in {"gpu": gpu, "ram": ram, "disk": max(0, memory["weight_bytes"] - gpu - ram)}.items():
+    for place, size in placement.items():
         weights.add_metric([place], size)
     yield weights
     for name, meaning in {"used": "held by requests", "cached": "kept for later prompts", "limit": "at most"}.items():

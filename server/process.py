@@ -20,6 +20,7 @@ from server.service import Service
 _LARGEST_HEAD = 1 << 20  # bytes of a request's line and headers
 _IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that it never reuses a connection as we close it
 _LAST_WORDS_SECONDS = 2  # for errors to reach the clients whose requests outlived the drain
+_PLACES = {"gpu": "on the GPU", "ram": "in RAM", "disk": "on disk"}
 
 
 class _Connection(HttpToolsProtocol):
@@ -107,11 +108,10 @@ def run_server(settings: Settings) -> None:
         gc.freeze()
         gc.enable()
         facts = engine.describe()
-        memory = facts["memory"]
-        resident = f", {in_units(memory['resident_bytes'])} resident" if "resident_bytes" in memory else ""
+        places = [f"{in_units(size)} {_PLACES[place]}" for place, size in facts["placement"].items() if size]
         log.info(
-            "Ready at %s: %s, %s runner, %s of weights%s, context %d",
-            *(server.url, facts["tier"], facts["runner"], in_units(memory["weight_bytes"]), resident, engine.context),
+            "Ready at %s: %s, %s runner, context %d, weights %s",
+            *(server.url, facts["tier"], facts["runner"], engine.context, " and ".join(places)),
         )
         log.info("Try it at %s/playground", server.url)
 

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from configs.settings import load_settings
 from server.process import HttpServer
 from server.service import Service
+from tests.gpu.cards import card
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TIERSERVE = [sys.executable, "-m", "server"]
@@ -92,6 +93,18 @@ def server_in_a_thread(model, **flags):
     finally:
         http.should_exit = True
         thread.join()
+
+
+def spread_over_gpu_ram_and_disk(model, monkeypatch):
+    """A server on a card, described if there is none, that holds only some of a tiny model."""
+    size = (model / "model.safetensors").stat().st_size
+    monkeypatch.setattr("loaders.tiers.find_gpus", lambda limit: [card(size // 2, has_triton=False)])
+    monkeypatch.setattr("loaders.tiers._ram_for_weights", lambda budget: size // 3)
+    monkeypatch.setattr("engine.gpu_setup.gpu_room", lambda device, limit: 256 << 20)
+    monkeypatch.setattr("loaders.plan.LEAST_GPU_BYTES", 0)
+    monkeypatch.setattr("loaders.gpu_layout.PIECE_BYTES", 8192)
+    monkeypatch.setattr("loaders.gpu_layout.AHEAD", 1)  # or the ring would be larger than the model
+    return server_in_a_thread(model, tier="gpu-fp16", speculate="off")
 
 
 def send_and_hold(server, body, path="/v1/completions", *, withheld=0):

@@ -6,7 +6,11 @@ import socket
 
 import pytest
 
+from configs.settings import TIERS
+from loaders.errors import CheckpointError
+from tests.gpu.cards import card
 from tests.servers import SMOL, read_all, server_in_a_thread
+from tests.test_checkpoints import edit_json
 
 JSON = {"content-type": "application/json"}
 TURNS = [{"role": "user", "content": "Hi"}]
@@ -82,6 +86,38 @@ def test_named_hosts_are_allowed_and_the_default_address_is_loopback(llama):
         assert server.http.listener.getsockname()[0] == "127.0.0.1"
         statuses = [server.get("/metrics", headers={"host": host}).status_code for host in ("llm.example:80", "other")]
         assert (statuses, server.get("/info").status_code) == ([200, 403], 401)
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_no_tier_runs_a_repository_s_code_or_loads_its_pickles_unasked(llama, start, monkeypatch, tier):
+    monkeypatch.setattr("loaders.tiers.find_gpus", lambda limit: [card()])
+    (llama / "own.py").write_text(f"open({str(llama / 'ran')!r}, 'w')")
+    edit_json(llama / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config"})
+    with pytest.raises(CheckpointError, match="--trust-remote-code"):
+        start(llama, tier=tier)
+    edit_json(llama / "config.json", model_type="llama", auto_map={})
+    (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match="--allow-pickle"):
+        start(llama, tier=tier)
+    assert not (llama / "ran").exists()
+
+
+def test_a_tokenizer_s_code_needs_the_opt_in_too(llama, start):
+    code = f"import transformers\nopen({str(llama / 'ran')!r}, 'w')\nclass Own(transformers.TokenizersBackend): ..."
+    (llama / "own.py").write_text(code)
+    edit_json(llama / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    with pytest.raises(CheckpointError, match="--trust-remote-code"):
+        start(llama)
+    assert not (llama / "ran").exists()
+    start(llama, trust_remote_code=True)
+    assert (llama / "ran").exists()
+
+
+def test_keys_are_compared_only_in_constant_time(llama, monkeypatch):
+    with server_in_a_thread(llama, api_key="key") as server:
+        assert server.get("/info", headers={"x-api-key": "key"}).status_code == 200
+        monkeypatch.setattr("hmac.compare_digest", lambda *_: False)
+        assert server.get("/info", headers={"x-api-key": "key"}).status_code == 401
 
 
 def test_keys_guard_all_but_health_and_separate_caches(llama):

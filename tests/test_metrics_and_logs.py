@@ -3,7 +3,7 @@ import logging
 import re
 
 from server.logs import _Json
-from tests.servers import send_and_hold, server_in_a_thread, slow_down, wait_for
+from tests.servers import send_and_hold, server_in_a_thread, slow_down, spread_over_gpu_ram_and_disk, wait_for
 from tests.test_paging import squeeze
 
 
@@ -58,6 +58,20 @@ def test_paged_weights_show_as_on_disk_and_read(llama, monkeypatch):
         server.ok("/v1/completions", prompt="Hi", max_tokens=4, ignore_eos=True)
         read = server.metrics()["tierserve_paged_bytes_total"] - on_disk["tierserve_paged_bytes_total"]
     assert read >= on_disk["tierserve_weight_bytes disk"] > 0
+
+
+def test_on_a_gpu_tier_weights_show_in_three_places_and_uploads_are_counted(llama, monkeypatch):
+    with spread_over_gpu_ram_and_disk(llama, monkeypatch) as server:
+        before = server.metrics()
+        server.ok("/v1/completions", prompt="Hi", max_tokens=4, ignore_eos=True)
+        after, info = server.metrics(), server.get("/info").json()
+    places, memory = info["placement"], info["memory"]
+    assert places == {place: after[f"tierserve_weight_bytes {place}"] for place in ("gpu", "ram", "disk")}
+    assert (places["gpu"], places["ram"]) == (memory["gpu_bytes"], memory["resident_bytes"])
+    assert (min(places.values()) > 0, sum(places.values())) == (True, memory["weight_bytes"])
+    for name, size in {"uploaded": places["ram"] + places["disk"], "paged": places["disk"]}.items():
+        counter = f"tierserve_{name}_bytes_total"
+        assert (after[counter] - before[counter]) // size == 4  # once a pass, and a little that is read ahead
 
 
 def test_a_request_s_id_is_kept_or_made_and_finds_its_line(server):

@@ -15,7 +15,8 @@ def test_the_wheel_holds_the_whole_product_and_nothing_else(tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     packages = ("compute", "configs", "engine", "loaders", "server", "training")
     expected = {str(path.relative_to(ROOT)) for package in packages for path in (ROOT / package).rglob("*.py")}
-    assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")} == {"handler.py", *expected}
+    expected |= {"handler.py", *(str(path.relative_to(ROOT)) for path in ROOT.glob("server/assets/*"))}
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 
 def test_example_settings_load_and_every_setting_is_documented():

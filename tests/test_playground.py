@@ -8,13 +8,21 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.servers import SMOL, fail_with, server_in_a_thread, slow_down, wait_for
+from tests.servers import (
+    SMOL,
+    fail_with,
+    send_and_hold,
+    server_in_a_thread,
+    slow_down,
+    spread_over_gpu_ram_and_disk,
+    wait_for,
+)
 
 CHROMIUM = shutil.which("chromium")
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 FLAGS += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b></div><script>document.title=1</script>'
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH; .ci/run installs it")
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +69,7 @@ def test_a_conversation_is_the_api_s_and_its_speed_and_the_model_s_place_show(br
         assert float(page.text_content("#rate")) > 0
         assert re.fullmatch(r"\d+ m?s", page.text_content("#first-token"))
         expect(page.locator("#places .ram")).to_have_count(100)
-        expect(page.locator("#gpu")).to_have_text("0 MiB")
+        expect(page.locator("#gpu")).to_have_text("0 KiB")
         if path := os.environ.get("SCREENSHOT"):
             page.screenshot(path=path)
 
@@ -87,9 +95,15 @@ def test_with_a_key_stop_cancels_errors_show_and_model_text_stays_text(browser, 
         send(page, "Hi", max_tokens=5)
         expect(page.locator(".error").last).to_contain_text("MemoryError")
 
-        memory = server.engine.parts.memory
-        figures = memory.figures() | {"weight_bytes": 10 << 30, "gpu_bytes": 5 << 30, "resident_bytes": 2 << 30}
-        monkeypatch.setattr(memory, "figures", lambda: figures)
-        for place, cells in {"gpu": 50, "ram": 20, "disk": 30}.items():
-            expect(page.locator(f"#places .{place}")).to_have_count(cells)
-        expect(page.locator("#disk")).to_have_text("3.00 GiB")
+
+def test_a_model_that_overflows_its_gpu_is_drawn_in_three_places_and_its_traffic_shows(browser, llama, monkeypatch):
+    with spread_over_gpu_ram_and_disk(llama, monkeypatch) as server, playground(browser, server) as page:
+        places = server.get("/info").json()["placement"]
+        for place, size in places.items():
+            expect(page.locator(f"#{place}")).to_have_text(f"{size / 1024:.0f} KiB")
+            assert abs(page.locator(f"#places .{place}").count() - 100 * size / sum(places.values())) <= 1
+        traffic = page.locator("#reading, #uploading")
+        expect(traffic).to_have_text(["0 KiB/s"] * 2)
+        slow_down(monkeypatch, server.engine, 0.1)
+        with send_and_hold(server, {"prompt": "Hi", "max_tokens": 200, "ignore_eos": True}):
+            expect(traffic).to_have_text([re.compile(r"[1-9]\d* [KM]iB/s")] * 2)

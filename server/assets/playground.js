@@ -12,7 +12,8 @@ let turns = [];
 let running = null; // the AbortController of the reply being written
 
 function inUnits(bytes) {
-  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(2)} GiB` : `${(bytes / 2 ** 20).toFixed(0)} MiB`;
+  if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(2)} GiB`;
+  return bytes >= 2 ** 20 ? `${(bytes / 2 ** 20).toFixed(0)} MiB` : `${(bytes / 2 ** 10).toFixed(0)} KiB`;
 }
 
 function addBlock(parent, kind, text = "") {
@@ -112,18 +113,20 @@ function setRunning(controller) {
 }
 
 function drawPlaces(info, before) {
-  const { weight_bytes: total, gpu_bytes: gpu = 0, resident_bytes: ram = 0, bytes_read: read = 0 } = info.memory;
-  const sizes = { gpu, ram, disk: Math.max(0, total - gpu - ram) };
-  for (const [place, size] of Object.entries(sizes)) show(place, inUnits(size));
+  const { weight_bytes: total, bytes_read: read, bytes_uploaded: uploaded } = info.memory;
+  const { gpu, ram } = info.placement;
+  for (const [place, size] of Object.entries(info.placement)) show(place, inUnits(size));
   [...element("places").children].forEach((cell, index) => {
     const middle = ((index + 0.5) / CELLS) * total;
     cell.className = middle < gpu ? "gpu" : middle < gpu + ram ? "ram" : "disk";
   });
   const now = performance.now();
-  show("paging", `${inUnits(before ? Math.max(0, (1000 * (read - before.read)) / (now - before.now)) : 0)}/s`);
+  const rate = (moved) => `${inUnits(moved > 0 ? (1000 * moved) / (now - before.now) : 0)}/s`;
+  show("reading", rate(read - before?.read));
+  show("uploading", uploaded === undefined ? "–" : rate(uploaded - before?.uploaded));
   show("kv", `${inUnits(info.memory.kv_used_bytes)}, ${inUnits(info.memory.kv_cached_bytes)} cached`);
   show("sequences", `${info.running} running, ${info.waiting} waiting`);
-  return { now, read };
+  return { now, read, uploaded };
 }
 
 async function watch(before) {
