@@ -12,10 +12,12 @@ RUN apt-get update \
     && python3 -m venv /opt/tierserve \
     && useradd --uid 10001 --user-group --no-create-home --home-dir /cache tierserve \
     && install -d -m 1777 /cache
-# All that is ever written goes under /cache, which may be a volume, a tmpfs or read-only, and suits any user id.
+# All that is kept goes under /cache, which may be a volume, a tmpfs or read-only, and suits any user id.
+# torch cannot be imported without a folder for its compiler, and by default needs to write to /tmp to find one.
 ENV PATH=/opt/tierserve/bin:$PATH \
     HOME=/cache \
     XDG_CACHE_HOME=/cache \
+    TORCHINDUCTOR_CACHE_DIR=/cache \
     HF_HUB_DISABLE_TELEMETRY=1 \
     TIERSERVE_HOST=0.0.0.0 \
     TIERSERVE_LOG_FORMAT=json

@@ -6,6 +6,7 @@ python -m benchmarks.soak [--minutes 15] [--clients 64] [MODEL] [-- server flags
 import argparse
 import asyncio
 import json
+import os
 import random
 import re
 import signal
@@ -177,7 +178,8 @@ def main() -> None:
     limits = {"max-queue": options.clients, "stall-seconds": _STALL_SECONDS, "drain-seconds": 120, "port": port}
     command = [sys.executable, "-m", "server", "serve", options.model, "--prefix-cache", "128MiB"]
     command += [*(f"--{name}={value}" for name, value in limits.items()), *options.flags]
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as server:
+    no_bars = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log, env=no_bars) as server:
         try:
             fine = asyncio.run(_drive(port, server, options.clients, options.minutes))
         finally:

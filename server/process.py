@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import resource
 import socket
 import threading
@@ -24,15 +25,26 @@ _PLACES = {"gpu": "on the GPU", "ram": "in RAM", "disk": "on disk"}
 
 
 class _Connection(HttpToolsProtocol):
-    """uvicorn's own would hold headers of any size."""
+    """uvicorn's own would hold headers of any size, and wait for them for ever."""
 
     _head_bytes: int | None = None  # None outside a head
+    _head_timer: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._head_timer = self.loop.call_later(_IDLE_SECONDS, transport.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._head_timer.cancel()
+        super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
-        self._head_bytes = 0
+        self._head_timer.cancel()
+        self._head_bytes, self._head_timer = 0, self.loop.call_later(_IDLE_SECONDS, self.transport.close)
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        self._head_timer.cancel()
         self._head_bytes = None
         super().on_headers_complete()
 
@@ -113,7 +125,7 @@ def run_server(settings: Settings) -> None:
             "Ready at %s: %s, %s runner, context %d, weights %s",
             *(server.url, facts["tier"], facts["runner"], engine.context, " and ".join(places)),
         )
-        log.info("Try it at %s/playground", server.url)
+        log.info("Try it at %s/playground", re.sub(r"//(0.0.0.0|\[::])", "//localhost", server.url))
 
     log.info("Loading %s", settings.model)
     threading.Thread(target=load, name="tierserve-load", daemon=True).start()

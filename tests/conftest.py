@@ -7,10 +7,10 @@ from hypothesis import settings
 
 from configs.settings import load_settings
 from engine.engine import Engine
-from tests.servers import SMOL, running_server
+from tests.servers import EXAMPLES, SMOL, running_server
 from tests.tiny import save_tiny, tiny_config
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=4 * EXAMPLES)
 settings.load_profile("seeded")
 
 

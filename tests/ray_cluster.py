@@ -25,6 +25,7 @@ if __name__ == "__main__":
             "XDG_CACHE_HOME": str(cache_folder().parent),
             "HOME": home,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # or the test's own clients starve a replica that is starting
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every part to loopback
         }
         import ray

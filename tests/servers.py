@@ -1,6 +1,7 @@
 """Real server processes on loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from tests.gpu.cards import card
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TIERSERVE = [sys.executable, "-m", "server"]
+EXAMPLES = int(os.environ.get("HYPOTHESIS_EXAMPLES", 25))  # for each route; cheaper properties get a multiple
 
 
 def wait_for(condition, seconds=120):

@@ -1,7 +1,6 @@
-"""Generated requests and checkpoints. HYPOTHESIS_EXAMPLES=2000 makes a longer search."""
+"""Generated requests and checkpoints. HYPOTHESIS_EXAMPLES=300 makes a longer search."""
 
 import json
-import os
 
 import pytest
 import schemathesis
@@ -12,10 +11,9 @@ from schemathesis.checks import not_a_server_error
 
 from loaders.checkpoint import DTYPES, Checkpoint
 from loaders.errors import CheckpointError
-from tests.servers import server_in_a_thread, wait_for
+from tests.servers import EXAMPLES, server_in_a_thread, wait_for
 from tests.tiny import save_tiny, tiny_config
 
-EXAMPLES = int(os.environ.get("HYPOTHESIS_EXAMPLES", 25))
 ROUTES = ["/", "/generate", "/generate_stream", "/invocations", "/tokenize", "/chat_tokenize", "/detokenize"]
 ROUTES += [f"/v1/{name}" for name in ("chat/completions", "completions", "responses", "embeddings", "messages")]
 ROUTES += ["/v1/messages/count_tokens", "/v1/models/{name}"]

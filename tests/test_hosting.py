@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 TURNS = [{"role": "user", "content": "Name a colour."}]
 GREEDY = {"max_tokens": 8, "temperature": 0}
 PARAMETERS = {"max_new_tokens": 8, "temperature": 0}
+VARIABLES = {*Settings.model_fields, "hf_token"}
 
 
 @pytest.fixture
@@ -115,11 +117,14 @@ def test_a_bucket_is_downloaded_again_only_when_it_changes_and_never_outside_its
 
 
 def test_the_tree_copied_into_a_model_loads_as_the_toolkit_loads_a_handler(llama, tmp_path):
+    """With no temporary folder, too, as in the image with a read-only root."""
+    [variable] = re.findall(r"(TORCH\w+)=/cache\b", (ROOT / "Dockerfile").read_text())
     for package in ("compute", "configs", "engine", "loaders"):
         shutil.copytree(ROOT / package, llama / package)
     shutil.copy(ROOT / "handler.py", llama)
     script = f"""
-import importlib.util, json, sys
+import importlib.util, json, os, sys, tempfile
+os.environ[{variable!r}], tempfile._candidate_tempdir_list = os.getcwd(), list
 sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]  # our own install
 spec = importlib.util.spec_from_file_location("handler.EndpointHandler", {str(llama / "handler.py")!r})
 sys.path.insert(0, {str(llama)!r})
@@ -139,6 +144,17 @@ def test_requirements_are_the_project_s_dependencies():
     assert set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]) <= set(listed)
 
 
+def test_compose_publishes_on_loopback_builds_real_targets_and_outwaits_the_drain():
+    targets = re.findall(r"^FROM \S+ AS (\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    assert {name: service["profiles"] for name, service in services.items()} == {"cpu": ["cpu"], "gpu": ["gpu"]}
+    for service in services.values():
+        assert [re.sub(r"\$\{\w+:-(.*?)}", r"\1", port) for port in service["ports"]] == ["127.0.0.1:8080:8080"]
+        assert service["build"]["target"] in targets
+        assert int(service["stop_grace_period"].removesuffix("s")) >= Settings().drain_seconds + 5
+        assert {name.lower().removeprefix("tierserve_") for name in service["environment"]} <= VARIABLES
+
+
 def test_the_manifest_is_valid_and_its_probes_and_grace_fit_the_server(server, monkeypatch):
     resources = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
     for resource in resources:
@@ -148,7 +164,7 @@ def test_the_manifest_is_valid_and_its_probes_and_grace_fit_the_server(server, m
     probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")]
     assert (probes, {server.get(path).status_code for path in probes}) == (["/live", "/live", "/health"], {200})
     for variable in container["env"]:
-        assert variable["name"].lower().removeprefix("tierserve_") in (*Settings.model_fields, "hf_token")
+        assert variable["name"].lower().removeprefix("tierserve_") in VARIABLES
         monkeypatch.setitem(os.environ, variable["name"], variable.get("value", ""))
     monkeypatch.setenv("TIERSERVE_PORT", "tcp://127.0.0.1:80")  # as Kubernetes sets it for the Service
     settings, pause = load_settings(), container["lifecycle"]["preStop"]["sleep"]["seconds"]

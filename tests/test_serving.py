@@ -108,6 +108,18 @@ def test_a_client_that_stops_sending_gives_up_its_place(llama):
         assert server.ok("/v1/completions", prompt="Hi")["choices"]
 
 
+def test_a_connection_that_never_finishes_its_headers_is_closed_and_a_slow_reply_is_not(llama, monkeypatch):
+    monkeypatch.setattr("server.process._IDLE_SECONDS", 0.3)
+    with server_in_a_thread(llama, speculate="off") as server:
+        whole = b"GET /live HTTP/1.1\r\n\r\n"
+        for sent in (b"", whole[:-2], whole + whole[:-2]):
+            with socket.create_connection(("127.0.0.1", server.port), 10) as connection:
+                connection.sendall(sent)
+                assert read_all(connection).count("200 OK") == sent.count(whole)
+        slow_down(monkeypatch, server.engine, 0.2)
+        assert server.ok("/v1/completions", **LONG | {"max_tokens": 3})["usage"]["completion_tokens"] == 3
+
+
 def test_a_full_queue_says_when_to_retry(llama, monkeypatch):
     with server_in_a_thread(llama, max_queue=4) as server:
         slow_down(monkeypatch, server.engine, 0.05)

@@ -101,7 +101,7 @@ async function ask(question) {
     if (running.signal.aborted) ending = ", stopped";
     else following(() => addBlock(reply, "error", error.message));
   }
-  if (tokens || ending) following(() => note.append(`${tokens} tokens${ending}`));
+  if (tokens || ending) following(() => note.append(`${tokens} token${tokens === 1 ? "" : "s"}${ending}`));
   // Templates want turns to alternate, so a question that got no answer is left out.
   if (content.textContent) history.push(asked, { role: "assistant", content: content.textContent });
 }
