@@ -1,6 +1,5 @@
-"""python -m tests.ray_cluster PORT ARGUMENTS: a Ray on loopback that serves the application until its input ends."""
+"""python -m tests.ray_cluster PORT NAME=VALUE...: `serve run` on a loopback Ray, until its input ends."""
 
-import json
 import os
 import sys
 import tempfile
@@ -30,13 +29,12 @@ if __name__ == "__main__":
         }
         import ray
         from ray import serve
-
-        from server.ray_serve import Arguments, build
+        from ray.serve import scripts
 
         options = {"include_dashboard": False, "object_store_memory": 100 << 20, "_temp_dir": home}
         options["runtime_env"] = {"worker_process_setup_hook": "tests.ray_cluster.keep_to_loopback"}
         ray.init("local", num_cpus=2, num_gpus=0, _node_ip_address="127.0.0.1", **options)
         serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
-        serve.run(build(Arguments(**json.loads(sys.argv[2]))))
+        scripts.run.main(["--non-blocking", "server.ray_serve:build", *sys.argv[2:]], standalone_mode=False)
         sys.stdin.read()
         ray.shutdown()

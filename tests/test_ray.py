@@ -24,7 +24,7 @@ def cluster(tmp_path_factory):
     model = save_tiny(folder / "llama", tiny_config("llama", max_position_embeddings=8192))
     scaling = {"max_replicas": 2, "num_cpus": 1, "target_requests": 2, "upscale_seconds": 1}
     arguments = {"model": str(model), "max_body": "1MiB", "speculate": "off", **scaling}
-    command = [sys.executable, "-m", "tests.ray_cluster", str(port), json.dumps(arguments)]
+    command = [sys.executable, "-m", "tests.ray_cluster", str(port), *(f"{k}={v}" for k, v in arguments.items())]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=Path(__file__).parents[1]
