@@ -63,7 +63,7 @@ class Soak:
         self._port, self._pid, self._session = port, pid, session
         self.outcomes: Counter[str] = Counter()
         self.health_seconds: list[float] = []
-        self.private_bytes: list[int] = []  # one a second
+        self.memory: list[tuple[int, int]] = []  # each second: private bytes, and the KV cache's part of them
         self.terminated = False
 
     async def client(self, number: int) -> None:
@@ -88,7 +88,9 @@ class Soak:
                 if self.terminated:
                     return
             status = Path(f"/proc/{self._pid}/status").read_text()
-            self.private_bytes.append(int(status.split("RssAnon:")[1].split()[0]) << 10)
+            async with self._session.get("/info") as response:
+                kv_bytes = (await response.json())["memory"]["kv_held_bytes"]
+            self.memory.append((int(status.split("RssAnon:")[1].split()[0]) << 10, kv_bytes))
 
     async def _ask(self, chance: random.Random, path: str = "", body: Any = None) -> str:
         path, body = (path, body) if path else _request(chance)
@@ -159,9 +161,10 @@ async def _drive(port: int, server: subprocess.Popen[bytes], clients: int, minut
     cuts = statistics.quantiles(soak.health_seconds, n=100)
     print(f"/health: median {1e3 * cuts[49]:.1f} ms, 99th percentile {1e3 * cuts[98]:.1f} ms,", end=" ")
     print(f"most {1e3 * max(soak.health_seconds):.0f} ms, of {len(soak.health_seconds)}")
-    span = max(1, len(soak.private_bytes) // 15)
-    peaks = [max(soak.private_bytes[at : at + span]) >> 20 for at in range(0, len(soak.private_bytes), span)]
-    print("Private memory in MiB, the peak of each fifteenth:", *peaks[:15])
+    span = max(1, len(soak.memory) // 15)
+    peaks = [max(soak.memory[at : at + span]) for at in range(0, len(soak.memory), span)][:15]
+    print("Private memory in MiB, the peak of each fifteenth:", *(whole >> 20 for whole, _ in peaks))
+    print("Less the KV cache, which keeps its largest size:", *((whole - kv) >> 20 for whole, kv in peaks))
     return status == 0 and all(outcome.startswith(_FINE) for outcome in soak.outcomes)
 
 

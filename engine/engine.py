@@ -95,7 +95,7 @@ class Engine:
 
     def describe(self) -> dict[str, Any]:
         parts, pool = self.parts, self.parts.scheduler.pool
-        kv = {"kv_used": pool.used, "kv_cached": pool.cached, "kv_limit": pool.limit}
+        kv = {"kv_used": pool.used, "kv_cached": pool.cached, "kv_held": pool.held, "kv_limit": pool.limit}
         requests = len(self._unanswered)
         running = min(requests, parts.scheduler.last_batch)
         memory: dict[str, Any] = parts.memory_figures()
