@@ -36,7 +36,7 @@ def _request(chance: random.Random) -> tuple[str, dict[str, Any]]:
     text = " ".join(_WORDS[start : start + chance.choice([5, 5, 20, 20, 150])])
     turn = [{"role": "user", "content": text}]
     chat = {"messages": [_SYSTEM, *turn], "max_tokens": tokens, "stream": stream}
-    return chance.choice([
+    kinds: list[tuple[str, dict[str, Any]]] = [
         ("/v1/chat/completions", chat),
         ("/v1/chat/completions", chat | {"n": 2, "temperature": 0.8, "stop": ["\n\n"]}),
         ("/v1/chat/completions", chat | {"guided_json": _SCHEMA}),
@@ -47,7 +47,8 @@ def _request(chance: random.Random) -> tuple[str, dict[str, Any]]:
         ("/v1/embeddings", {"input": text}),
         ("/generate_stream" if stream else "/generate", {"inputs": text, "parameters": {"max_new_tokens": tokens}}),
         ("/", {"inputs": text, "parameters": {"max_new_tokens": 8, "num_beams": chance.choice([1, 2])}}),
-    ])  # fmt: skip
+    ]
+    return chance.choice(kinds)
 
 
 def _is_whole(text: str) -> bool:
