@@ -1,4 +1,4 @@
-"""The playground in headless Chromium. SCREENSHOT=docs/playground.png keeps a picture of it."""
+"""The playground in headless Chromium. SCREENSHOT=FILE.png keeps a picture of it."""
 
 import os
 import re
