@@ -6,6 +6,7 @@ python -m benchmarks.soak [--minutes 15] [--clients 64] [MODEL] [-- server flags
 import argparse
 import asyncio
 import json
+import os
 import random
 import re
 import signal
@@ -35,7 +36,7 @@ def _request(chance: random.Random) -> tuple[str, dict[str, Any]]:
     text = " ".join(_WORDS[start : start + chance.choice([5, 5, 20, 20, 150])])
     turn = [{"role": "user", "content": text}]
     chat = {"messages": [_SYSTEM, *turn], "max_tokens": tokens, "stream": stream}
-    return chance.choice([
+    kinds: list[tuple[str, dict[str, Any]]] = [
         ("/v1/chat/completions", chat),
         ("/v1/chat/completions", chat | {"n": 2, "temperature": 0.8, "stop": ["\n\n"]}),
         ("/v1/chat/completions", chat | {"guided_json": _SCHEMA}),
@@ -46,7 +47,8 @@ def _request(chance: random.Random) -> tuple[str, dict[str, Any]]:
         ("/v1/embeddings", {"input": text}),
         ("/generate_stream" if stream else "/generate", {"inputs": text, "parameters": {"max_new_tokens": tokens}}),
         ("/", {"inputs": text, "parameters": {"max_new_tokens": 8, "num_beams": chance.choice([1, 2])}}),
-    ])  # fmt: skip
+    ]
+    return chance.choice(kinds)
 
 
 def _is_whole(text: str) -> bool:
@@ -62,7 +64,7 @@ class Soak:
         self._port, self._pid, self._session = port, pid, session
         self.outcomes: Counter[str] = Counter()
         self.health_seconds: list[float] = []
-        self.private_bytes: list[int] = []  # one a second
+        self.memory: list[tuple[int, int]] = []  # each second: private bytes, and the KV cache's part of them
         self.terminated = False
 
     async def client(self, number: int) -> None:
@@ -87,7 +89,9 @@ class Soak:
                 if self.terminated:
                     return
             status = Path(f"/proc/{self._pid}/status").read_text()
-            self.private_bytes.append(int(status.split("RssAnon:")[1].split()[0]) << 10)
+            async with self._session.get("/info") as response:
+                kv_bytes = (await response.json())["memory"]["kv_held_bytes"]
+            self.memory.append((int(status.split("RssAnon:")[1].split()[0]) << 10, kv_bytes))
 
     async def _ask(self, chance: random.Random, path: str = "", body: Any = None) -> str:
         path, body = (path, body) if path else _request(chance)
@@ -158,9 +162,10 @@ async def _drive(port: int, server: subprocess.Popen[bytes], clients: int, minut
     cuts = statistics.quantiles(soak.health_seconds, n=100)
     print(f"/health: median {1e3 * cuts[49]:.1f} ms, 99th percentile {1e3 * cuts[98]:.1f} ms,", end=" ")
     print(f"most {1e3 * max(soak.health_seconds):.0f} ms, of {len(soak.health_seconds)}")
-    span = max(1, len(soak.private_bytes) // 15)
-    peaks = [max(soak.private_bytes[at : at + span]) >> 20 for at in range(0, len(soak.private_bytes), span)]
-    print("Private memory in MiB, the peak of each fifteenth:", *peaks[:15])
+    span = max(1, len(soak.memory) // 15)
+    peaks = [max(soak.memory[at : at + span]) for at in range(0, len(soak.memory), span)][:15]
+    print("Private memory in MiB, the peak of each fifteenth:", *(whole >> 20 for whole, _ in peaks))
+    print("Less the KV cache, which keeps its largest size:", *((whole - kv) >> 20 for whole, kv in peaks))
     return status == 0 and all(outcome.startswith(_FINE) for outcome in soak.outcomes)
 
 
@@ -177,7 +182,8 @@ def main() -> None:
     limits = {"max-queue": options.clients, "stall-seconds": _STALL_SECONDS, "drain-seconds": 120, "port": port}
     command = [sys.executable, "-m", "server", "serve", options.model, "--prefix-cache", "128MiB"]
     command += [*(f"--{name}={value}" for name, value in limits.items()), *options.flags]
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as server:
+    no_bars = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log, env=no_bars) as server:
         try:
             fine = asyncio.run(_drive(port, server, options.clients, options.minutes))
         finally:

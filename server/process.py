@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import resource
 import socket
 import threading
@@ -20,18 +21,30 @@ from server.service import Service
 _LARGEST_HEAD = 1 << 20  # bytes of a request's line and headers
 _IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that it never reuses a connection as we close it
 _LAST_WORDS_SECONDS = 2  # for errors to reach the clients whose requests outlived the drain
+_PLACES = {"gpu": "on the GPU", "ram": "in RAM", "disk": "on disk"}
 
 
 class _Connection(HttpToolsProtocol):
-    """uvicorn's own would hold headers of any size."""
+    """uvicorn's own would hold headers of any size, and wait for them for ever."""
 
     _head_bytes: int | None = None  # None outside a head
+    _head_timer: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._head_timer = self.loop.call_later(_IDLE_SECONDS, transport.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._head_timer.cancel()
+        super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
-        self._head_bytes = 0
+        self._head_timer.cancel()
+        self._head_bytes, self._head_timer = 0, self.loop.call_later(_IDLE_SECONDS, self.transport.close)
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        self._head_timer.cancel()
         self._head_bytes = None
         super().on_headers_complete()
 
@@ -107,13 +120,12 @@ def run_server(settings: Settings) -> None:
         gc.freeze()
         gc.enable()
         facts = engine.describe()
-        memory = facts["memory"]
-        resident = f", {in_units(memory['resident_bytes'])} resident" if "resident_bytes" in memory else ""
+        places = [f"{in_units(size)} {_PLACES[place]}" for place, size in facts["placement"].items() if size]
         log.info(
-            "Ready at %s: %s, %s runner, %s of weights%s, context %d",
-            *(server.url, facts["tier"], facts["runner"], in_units(memory["weight_bytes"]), resident, engine.context),
+            "Ready at %s: %s, %s runner, context %d, weights %s",
+            *(server.url, facts["tier"], facts["runner"], engine.context, " and ".join(places)),
         )
-        log.info("Try it at %s/playground", server.url)
+        log.info("Try it at %s/playground", re.sub(r"//(0.0.0.0|\[::])", "//localhost", server.url))
 
     log.info("Loading %s", settings.model)
     threading.Thread(target=load, name="tierserve-load", daemon=True).start()
