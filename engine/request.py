@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 SHUTTING_DOWN = "The server is shutting down"
+STEP_FAILED = "The model failed to run"
 
 
 class RequestError(ValueError):

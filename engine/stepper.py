@@ -6,7 +6,7 @@ import time
 
 from engine.assembly import Assembly
 from engine.generation import Generation
-from engine.request import GenerationError
+from engine.request import STEP_FAILED, GenerationError
 from engine.scheduler import Step
 from engine.sequence import Sequence
 from loaders.errors import LoadError
@@ -95,7 +95,7 @@ class Stepper:
         log.error("A step failed: %s", error, exc_info=not isinstance(error, LoadError))
         self._scheduler.discard_computed()
         cause = error if isinstance(error, LoadError) else type(error).__name__
-        self.fail([g for g in active if g in self.generations], GenerationError(f"The model failed to run: {cause}"))
+        self.fail([g for g in active if g in self.generations], GenerationError(f"{STEP_FAILED}: {cause}"))
 
     def _shrink(self, step: Step, owners: dict[Sequence, Generation]) -> None:
         """After a step that ran out of GPU memory. Only a request that does so alone, in a least step, fails."""

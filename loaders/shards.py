@@ -67,6 +67,7 @@ class Shards:
         self.paths, self._row_tokens = [path for name in names for path in _find(Path(name).expanduser())], row_tokens
         if not self.paths:
             raise ShardError("No data file is named")
+        self._versions = list(map(_version, self.paths))
         for shard in range(len(self.paths)):  # so that a job does not fail hours in, at its last file
             next(self._read(Position(shard=shard)))
 
@@ -84,12 +85,19 @@ class Shards:
     def _read(self, at: Position) -> Iterator[Row]:
         path, empty = self.paths[at.shard], not at.row
         with _explained(path):
+            self._check_unchanged(at.shard)
             rows = _items(path, self._open(path), at) if path.suffix.lower() in (".npy", ".pt") else _lines(path, at)
             for row in rows:
                 empty = False
+                self._check_unchanged(at.shard)
                 yield row
+            self._check_unchanged(at.shard)
         if empty:
             raise ShardError(f"{path} is empty")
+
+    def _check_unchanged(self, shard: int) -> None:
+        if _version(self.paths[shard]) != self._versions[shard]:
+            raise ShardError(f"{self.paths[shard]} was changed while the job was reading it")
 
     def _open(self, path: Path) -> Any:
         content: Any
@@ -123,11 +131,29 @@ class _Cut:
         return self.tokens[index * self.width : (index + 1) * self.width]
 
 
+def _version(path: Path) -> tuple[int, int]:
+    with _explained(path):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def supplies(name: str, path: Path) -> bool:
+    """Whether a file, folder or pattern would supply a file, once that exists."""
+    given, path = Path(name).expanduser().resolve(), path.resolve()
+    if given.is_dir():
+        return path.parent == given and _is_data(path)
+    return path == given or (path.exists() and given.exists() and path.samefile(given)) or path.match(str(given))
+
+
+def _is_data(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and path.name[0] != "."
+
+
 def _find(name: Path) -> list[Path]:
     if name.is_file():
         return [name]
     if name.is_dir():
-        found = [path for path in name.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[0] != "."]
+        found = list(filter(_is_data, name.iterdir()))
     elif name.exists():
         raise ShardError(f"{name} is a pipe or a device, which cannot be read twice: save the data to a file")
     else:
@@ -234,6 +260,12 @@ def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
         abandoned.set()
         while not made.empty():  # lets the thread's last put through
             made.get()
+
+
+def without_padding(tokens: np.ndarray, pad: int | None, end: int | None) -> np.ndarray:
+    """Where the tokenizer pads with its end token, one stays at each side that has any."""
+    real, kept = np.flatnonzero(tokens != pad), int(pad == end)
+    return tokens[max(real[0] - kept, 0) : real[-1] + 1 + kept] if len(real) else tokens[:kept]
 
 
 def padded(rows: Sequence[np.ndarray], fill: int, device: torch.device) -> torch.Tensor:

@@ -13,9 +13,9 @@ from typing import Any
 from huggingface_hub.utils import tqdm
 
 from configs.settings import Settings, SettingsError
-from engine.request import RequestError
+from engine.request import STEP_FAILED, RequestError
 from loaders.jobs import JobError, data_fingerprint, fingerprint, model_fingerprint
-from loaders.shards import Row, Shards
+from loaders.shards import Row, Shards, supplies
 from loaders.source import Source
 from server.batch_output import Output
 from server.batch_rows import Answer, Routes, custom_id, read_parameters
@@ -33,7 +33,7 @@ def run_batch(settings: Settings, names: list[str], path: Path, parameters_text:
     except RequestError as error:
         raise SettingsError(f"--parameters: {error}") from error
     shards = Shards(names)
-    if path.exists() and any(path.samefile(shard) for shard in shards.paths):
+    if any(supplies(name, path) for name in names):
         raise JobError(f"{path} is among the input: put the output elsewhere")
     total = sum(1 for _ in shards.rows())
     with closing(Output(path, _fingerprint(settings, shards, parameters))) as output:
@@ -105,11 +105,10 @@ class _Feeder:
             row, task = self._unwritten.popleft()
             answer, error = task.result(), None
             if answer.problem:
-                if self._service.failure:  # no fault of the row's, so the next run must try it again
-                    raise JobError(
-                        f"{self._service.failure}. The same command goes on from row {self._output.rows + 1}"
-                    )
-                code = "server_error" if answer.status and answer.status >= 500 else "invalid_request"
+                # No fault of the row's, so the next run must try it again.
+                if fault := self._service.failure or (answer.problem.startswith(STEP_FAILED) and answer.problem):
+                    raise JobError(f"{fault}. The same command goes on from row {self._output.rows + 1}")
+                code = "server_error" if answer.status and answer.status >= 424 else "invalid_request"
                 error = {"code": code, "message": str(row.error(answer.problem))}
                 self._bar.set_postfix(errors=self._output.errors + 1, refresh=False)
             fields = {"custom_id": custom_id(row), "source": {"file": str(row.path), "row": row.number}}

@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 from starlette.requests import Request as HttpRequest
 from starlette.types import Message
@@ -13,7 +14,7 @@ from starlette.types import Message
 import handler
 from engine.parameters import first_problem
 from engine.request import RequestError
-from loaders.shards import Row
+from loaders.shards import Row, without_padding
 from server.app import create_app
 from server.errors import EXPECTED, error_body
 from server.service import Run, Service
@@ -45,11 +46,11 @@ class Routes:
         if row.problem:
             return Answer(None, problem=row.problem)
         if row.is_tokens:
-            return await self._continue(row.value.tolist())
+            return await self._continue(row.value)
         line = {"inputs": row.value} if isinstance(row.value, str) else row.value
         if not isinstance(line, dict):
             return Answer(None, problem="It is neither a JSON object nor a text")
-        if "url" in line or "body" in line:
+        if ("url" in line or "body" in line) and not line.keys() & {"inputs", "prompt", "messages"}:
             path, body = line.get("url"), line.get("body")
             if line.get("method", "POST") != "POST" or not isinstance(path, str) or not isinstance(body, dict):
                 return Answer(None, problem='An OpenAI batch line needs "method": "POST", a `url` and a `body` object')
@@ -79,10 +80,13 @@ class Routes:
             return Answer(None, problem=f"{path} does not answer with JSON")
         return Answer(status, reply, None if status == 200 else _message(json.loads(reply)))
 
-    async def _continue(self, tokens: list[int]) -> Answer:
+    async def _continue(self, ids: np.ndarray) -> Answer:
         """The handler contract has no field for token ids, so they join it after its tokenising."""
         try:
-            job = handler.job_for(self._service.engine, tokens, handler.Parameters(**self._parameters))
+            engine = self._service.engine
+            tokenizer = engine.parts.model.tokenizer
+            tokens = without_padding(ids, tokenizer.pad_token_id, None).tolist()
+            job = handler.job_for(engine, tokens, handler.Parameters(**self._parameters))
             [reply] = await Run(self._request(_HANDLER_PATH, b""), [job.request]).replies()
         except Exception as error:
             return self._failure(_HANDLER_PATH, error)

@@ -11,8 +11,10 @@ from configs.settings import SettingsError, load_settings
 from engine.stepper import Stepper
 from loaders.errors import CheckpointError
 from loaders.jobs import JobError
+from loaders.shards import ShardError
 from server.batch import run_batch
 from server.batch_output import Output
+from server.service import Service
 from tests.servers import SMOL, TIERSERVE, wait_for
 from tests.tiny import save_tiny, tiny_config
 
@@ -96,7 +98,7 @@ def test_a_bad_row_becomes_an_error_row(llama, tmp_path):
         '{"url": "/v1/completions"}': "`body`",
         '{"url": "/v1/completions", "body": {"prompt": "a", "stream": true}}': "stream",
     }
-    source = write_lines(tmp_path / "in.jsonl", ["\ufeff\r", *bad, '{"inputs": "fine"}\r'])
+    source = write_lines(tmp_path / "in.jsonl", ["\ufeff\r", *bad, '{"inputs": "fine", "url": "its source"}\r'])
     *errors, fine = batch(llama, [source], tmp_path / "out.jsonl")
     for number, (row, cause) in enumerate(zip(errors, bad.values(), strict=True), 2):
         assert row["source"] == {"file": str(source), "row": number}
@@ -153,24 +155,38 @@ def test_nothing_of_anothers_is_overwritten(llama, tmp_path):
         with pytest.raises(JobError, match=cause):
             batch(llama, [source], output)
         assert output.read_bytes() == content
-    with pytest.raises(JobError, match="among the input"):
-        batch(llama, [source], source)
+    for name, to in (
+        (source, source),
+        (tmp_path, tmp_path / "new.jsonl"),
+        (tmp_path / "i*.jsonl", tmp_path / "i.jsonl"),
+    ):
+        with pytest.raises(JobError, match="among the input"):
+            batch(llama, [name], to)
     with closing(Output(tmp_path / "busy.jsonl", "job")), pytest.raises(JobError, match="Another job"):
         batch(llama, [source], tmp_path / "busy.jsonl")
     with pytest.raises(SettingsError, match="--parameters: max_tokens"):
         batch(llama, [source], output, '{"max_tokens": 3}')
 
 
-def test_rows_that_a_dying_engine_took_are_tried_again(llama, tmp_path, monkeypatch):
-    source, output, step = numbered(tmp_path / "in.jsonl", 40), tmp_path / "out.jsonl", Stepper.step
+def test_an_input_that_changes_stops_the_job(llama, tmp_path, monkeypatch):
+    source, load = numbered(tmp_path / "in.jsonl", 40), Service.load
+    monkeypatch.setattr(Service, "load", lambda service: numbered(source, 5) and load(service))
+    with pytest.raises(ShardError, match="was changed"):
+        batch(llama, [source], tmp_path / "out.jsonl")
+    assert read_lines(tmp_path / "out.jsonl") == []
 
-    def failing(stepper):
+
+@pytest.mark.parametrize("method", ["step", "_run"])
+def test_rows_that_a_dying_engine_or_a_failed_step_took_are_tried_again(llama, tmp_path, monkeypatch, method):
+    source, output, step = numbered(tmp_path / "in.jsonl", 40), tmp_path / "out.jsonl", getattr(Stepper, method)
+
+    def failing(*given):
         if output.stat().st_size:
             raise CheckpointError("The disk is gone")
-        step(stepper)
+        step(*given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Stepper, "step", failing)
+        patch.setattr(Stepper, method, failing)
         with pytest.raises(JobError, match="The disk is gone"):
             batch(llama, [source], output, max_batch=1)
     assert [(row["custom_id"], row["error"]) for row in batch(llama, [source], output)] == [

@@ -217,3 +217,16 @@ def test_the_default_rate_follows_the_weights_and_short_turns_get_little_momentu
     size = median(float(before[name].float().square().mean().sqrt()) for name in before if "proj" in name)
     assert first_step(active_parameters="all") == pytest.approx((size / 1400, 0.9), rel=0.01)
     assert first_step(active_parameters=24_576, rotate_every=5) == pytest.approx((4 * size / 1400, 0.5), rel=0.01)
+
+
+def test_files_that_a_user_adds_to_the_output_are_kept(llama, tmp_path):
+    options = options_for(tmp_path, steps=2, checkpoint_every=1)
+    run_until(1, llama, options)
+    mine = [options.output / "model-backup.safetensors", options.output / "checkpoint" / "notes.txt"]
+    for path in mine:
+        path.write_text("mine")
+    run(llama, options)
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    (options.output / "tuning.json").write_text("[]")
+    with pytest.raises(JobError, match="holds other files"):
+        run(llama, options)

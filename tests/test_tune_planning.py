@@ -111,7 +111,38 @@ def test_only_the_assistants_turns_are_learned(tmp_path):
     thinking.chat_template = thinking.chat_template.replace(
         "{{ m.c", "{{ '<think/>' * (loop.last and loop.index0 % 2) }}{{ m.c"
     )
-    assert learned(thinking, shards_of(tmp_path, chat("a", "b", "c", "d")))[0] == ["b<|end|><think/>d<|end|>"]
+    assert learned(thinking, shards_of(tmp_path, chat("a", "b", "c", "d")))[0] == [
+        "<think/>b<|end|>",
+        "<think/>d<|end|>",
+    ]
+    skipping = chat("a", "b", "c", "d")
+    skipping["messages"][1]["weight"] = 0
+    assert learned(byte_tokenizer(), shards_of(tmp_path, skipping))[0] == ["d<|end|>"]
+
+
+def test_a_template_that_ends_the_whole_conversation_or_moves_the_system_message(tmp_path):
+    closing_once, moving = byte_tokenizer(), byte_tokenizer()
+    closing_once.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<|turn|>{% endfor %}"
+        "{{ 'assistant:' if add_generation_prompt else eos_token }}"
+    )
+    assert learned(closing_once, shards_of(tmp_path, chat("a", "b", "c", "d")))[0] == ["b<|turn|>d<|turn|><|end|>"]
+
+    moving.chat_template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}({{ messages[0].content * loop.last }}{{ m.content }})>>"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    )
+    line = {"messages": [{"role": "system", "content": "S"}, *chat("a", "b", "c", "d")["messages"]]}
+    texts, encoder = learned(moving, shards := shards_of(tmp_path, line))
+    seen = [moving.decode(example.inputs) for row in shards.rows() for example in encoder.examples(row)]
+    assert (texts, seen) == (["b<|end|>", "d<|end|>"], ["(Sa)>>b", "(a)>>b<|end|>(Sc)>>d"])
+
+
+@pytest.mark.parametrize(("pad", "expected"), [("<pad>", "#$"), ("<|end|>", '"#$<|end|>')])
+def test_a_tokenizers_padding_is_not_learned(tmp_path, pad, expected):
+    (tokenizer := byte_tokenizer()).pad_token = pad
+    np.save(tmp_path / "a.npy", [[tokenizer.pad_token_id] * 3 + [5, 6, 7] + [tokenizer.pad_token_id] * 9])
+    assert learned(tokenizer, Shards([tmp_path / "a.npy"]))[0] == [expected]
 
 
 def test_a_long_text_is_all_learned_and_a_long_conversation_is_counted(tmp_path):

@@ -1,7 +1,7 @@
 """From rows of data to shuffled batches of token ids and their targets."""
 
 import random
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from engine.parameters import Body, Messages, first_problem
 from engine.prompts import Prompts
 from engine.request import RequestError
-from loaders.shards import LINE_LIMIT, Position, Row, ShardError, Shards, ahead, padded
+from loaders.shards import LINE_LIMIT, Position, Row, ShardError, Shards, ahead, padded, without_padding
+from training import conversations
 
 IGNORED = -100  # a target that has no loss
 _POOL_TOKENS = 1 << 19  # shuffled together
@@ -26,7 +27,7 @@ class _Line(Body):
 
 
 class Example(NamedTuple):
-    key: tuple[int, int, int]  # shard, row, first token
+    key: tuple[int, int, int]  # shard, row, and place among that row's
     inputs: np.ndarray
     targets: np.ndarray  # the token after each input, or IGNORED
 
@@ -46,17 +47,22 @@ class Batch:
 class Encoder:
     def __init__(self, tokenizer: Any, vocabulary: int, length: int) -> None:
         self._prompts, self._vocabulary, self.length = Prompts(tokenizer, LINE_LIMIT), vocabulary, length
-        self._end = tokenizer.eos_token_id
+        self._end, self._pad = tokenizer.eos_token_id, tokenizer.pad_token_id
         self.cut: set[tuple[int, int]] = set()  # conversations that were too long
 
     def examples(self, row: Row) -> list[Example]:
         """A long text becomes several. A long conversation loses its end, since a reply needs what came before."""
         try:
-            tokens, learned = self._encode(row)
+            sequences = self._encode(row)
         except ValidationError as error:
             raise row.error(first_problem(error.errors())[1]) from error
         except RequestError as error:
             raise row.error(error) from error
+        windows = [window for tokens, learned in sequences for window in self._windows(row, tokens, learned)]
+        examples = (Example((row.after.shard, row.number, place), *window) for place, window in enumerate(windows))
+        return [example for example in examples if (example.targets != IGNORED).any()]
+
+    def _windows(self, row: Row, tokens: np.ndarray, learned: np.ndarray | None) -> list[tuple[np.ndarray, np.ndarray]]:
         if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self._vocabulary:
             raise row.error(f"Token ids must be from 0 to {self._vocabulary - 1}")
         inputs, targets = tokens[:-1], (tokens if learned is None else np.where(learned, tokens, IGNORED))[1:]
@@ -64,15 +70,14 @@ class Encoder:
         if learned is not None and (targets[self.length :] != IGNORED).any():
             self.cut.add((row.after.shard, row.number))
         windows = (slice(start, start + self.length) for start in (starts if learned is None else starts[:1]))
-        examples = (Example((row.after.shard, row.number, at.start), inputs[at], targets[at]) for at in windows)
-        return [example for example in examples if (example.targets != IGNORED).any()]
+        return [(inputs[at], targets[at]) for at in windows]
 
-    def _encode(self, row: Row) -> tuple[np.ndarray, np.ndarray | None]:
+    def _encode(self, row: Row) -> Sequence[tuple[np.ndarray, np.ndarray | None]]:
         """Tokens, and which of them are learned if not all."""
         if row.problem:
             raise row.error(row.problem)
         if row.is_tokens:
-            return row.value, None
+            return [(without_padding(row.value, self._pad, self._end), None)]
         if not isinstance(row.value, str | dict):
             raise row.error("It is not a JSON object")
         line = _Line(text=row.value) if isinstance(row.value, str) else _Line.model_validate(row.value)
@@ -82,38 +87,19 @@ class Encoder:
             raise row.error("It has neither `text` nor `messages`")
         tokens = self._prompts.from_text(line.text) if line.text else []
         ended = not tokens or self._end is None or tokens[-1] == self._end
-        return np.array(tokens if ended else [*tokens, self._end], np.int64), None
+        return [(np.array(tokens if ended else [*tokens, self._end], np.int64), None)]
 
     def _conversation(
         self, row: Row, messages: list[dict[str, Any]], tools: list[dict[str, Any]]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A reply is what the template adds to the prompt that the server would have made for it."""
-
-        def render(count: int, *, asking: bool = False) -> list[int]:
-            return self._prompts.from_messages(messages[:count], add_generation_prompt=asking, tools=tools)
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        def render(some: conversations.Messages, asking: bool) -> list[int]:
+            return self._prompts.from_messages(some, add_generation_prompt=asking, tools=tools)
 
         for role in (message["role"] for message in messages if not message["role"].islower()):
             raise row.error(f"Write the role `{role}` in lower case, as chat templates expect it")
-        if not (turns := [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]):
-            raise row.error("No message after the first has the role `assistant`, so there is nothing to learn")
-        tokens = render(len(messages))
-        learned = np.zeros(len(tokens), bool)
-        for turn in turns:
-            start, through = _shared(tokens, render(turn, asking=True)), render(turn + 1)
-            if start > self.length:
-                learned[start:] = True  # only marks the conversation as cut
-                break
-            stop = _shared(tokens, through)
-            if stop < len(through):  # some templates write the last reply differently, with its reasoning
-                closers = (at + 1 for at in range(start, len(tokens)) if tokens[at] == self._end)
-                stop = next(closers, stop)
-            learned[start:stop] = True
-        return np.array(tokens, np.int64), learned
-
-
-def _shared(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
+        if not conversations.learned_turns(messages):
+            raise row.error("No message after the first is an `assistant` reply to learn from")
+        return list(conversations.sequences(messages, render, self._end, self.length))
 
 
 class Examples:

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import statistics
 import time
@@ -46,16 +47,21 @@ def tune(settings: Settings, options: TuneOptions) -> dict[str, Any]:
         "held_out": held_out and data_fingerprint(held_out.paths),
     }
     with _claimed(options.output):
-        store = Store(options.output / CHECKPOINT)
-        if (options.output / REPORT).exists():
-            report: dict[str, Any] = json.loads((options.output / REPORT).read_bytes())
-            _check_same(identity, report.get("job", {}), options.output)
+        foreign = JobError(f"{options.output} holds other files: name a new or empty folder")
+        try:
+            store, finished = Store(options.output / CHECKPOINT), (options.output / REPORT).exists()
+            report: dict[str, Any] = json.loads((options.output / REPORT).read_bytes()) if finished else {}
+            saved = dict(report["job"] if finished else store.state["job"] if store.state else {})
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise foreign from error
+        if finished:
+            _check_same(identity, saved, options.output)
             log.info("%s already holds the result of this run", options.output)
         else:
             if store.state:
-                _check_same(identity, store.state["job"], options.output)
+                _check_same(identity, saved, options.output)
             elif any(path.name != CHECKPOINT or _is_foreign(path) for path in options.output.iterdir()):
-                raise JobError(f"{options.output} holds other files: name a new or empty folder")
+                raise foreign
             with closing(Tuner(source, data, held_out, store, options)) as tuner:
                 report = _train(tuner, store, options, identity)
                 _finish(tuner, source, store, options, report)
@@ -170,13 +176,14 @@ def _finish(tuner: Tuner, source: Source, store: Store, options: TuneOptions, re
         for name, g in groups.items()
     }
 
-    staging = store.folder / "model"
+    staging = store.staging
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     export(tuner.model, tuner.tokenizer, source, tuner.parameters, DTYPES[options.output_dtype], staging)
     tuner.check_source()
-    for stale in options.output.glob("model*.safetensors*"):  # of an attempt that died here
-        stale.unlink()
+    for stale in options.output.iterdir():  # of an attempt that died here
+        if re.fullmatch(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?", stale.name):
+            stale.unlink()
     # Nothing loads the folder until it has config.json.
     for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
         shutil.rmtree(options.output / path.name, ignore_errors=True)

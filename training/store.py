@@ -9,6 +9,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._state_path = folder, folder / "state.json"
-        self.ram_bytes = 0
+        self.staging, self.ram_bytes = folder / "model.staged", 0  # where the finished model is first written
         self.state: dict[str, Any] | None = None  # of the last checkpoint
         self._in_ram: dict[str, torch.Tensor] = {}
         self._files: dict[str, str] = {}  # of those whose file is up to date
@@ -86,7 +87,15 @@ class Store:
                 path.unlink()
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Whatever else has been put in the folder stays."""
+        shutil.rmtree(self.staging, ignore_errors=True)
+        for path in (
+            self._state_path,
+            *(p for kind in ("*.tensor", "*.part", ".tmp*") for p in self.folder.glob(kind)),
+        ):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.folder.rmdir()
 
     def _write(self, name: str, tensor: torch.Tensor) -> str:
         path = self.folder / f"{uuid.uuid4().hex}.tensor"
