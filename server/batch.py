@@ -23,6 +23,7 @@ from server.service import Service
 
 log = logging.getLogger("tierserve")
 _LARGEST_BATCH = 1024  # the scheduler takes fewer where the budget holds fewer
+_PREFIX_CACHE = 64 << 20  # running rows share prefixes anyway, and a server's share would fill with finished rows
 _RUNNING_BYTES = 4 << 20  # of the rows in the engine: about a million tokens
 _HELD_ROWS, _HELD_BYTES = 16_384, 32 << 20  # of answers that wait for an earlier row's
 
@@ -62,7 +63,7 @@ def _fingerprint(settings: Settings, shards: Shards, parameters: dict[str, Any])
 
 
 def _for_throughput(settings: Settings) -> Settings:
-    defaults = {"max_batch": _LARGEST_BATCH}
+    defaults = {"max_batch": _LARGEST_BATCH, "prefix_cache": _PREFIX_CACHE}
     unset = {name: value for name, value in defaults.items() if name not in settings.model_fields_set}
     return settings.model_copy(update=unset | {"max_queue": 1 << 30, "pure_tgi": False})
 

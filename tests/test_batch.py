@@ -189,6 +189,21 @@ def test_rows_share_steps_beyond_the_servers_batch_and_few_wait_in_memory(llama,
     assert max(sizes) <= 16
 
 
+def test_finished_rows_do_not_pile_up_in_the_prefix_cache(llama, tmp_path, monkeypatch):
+    held, step = [], Stepper.step
+
+    def watched(stepper):
+        held.append(stepper._parts.scheduler.pool.held * stepper._parts.block_bytes)
+        step(stepper)
+
+    monkeypatch.setattr(Stepper, "step", watched)
+    monkeypatch.setattr("server.batch._PREFIX_CACHE", 1 << 20)
+    monkeypatch.setattr("engine.memory._WARM_BLOCKS", 0)
+    source = write_lines(tmp_path / "in.jsonl", [{"inputs": f"{n} " * 40} for n in range(100, 200)])
+    batch(llama, [source], tmp_path / "out.jsonl", max_batch=2)
+    assert 1 << 20 <= max(held) < 2 << 20
+
+
 def imported_by(*words):
     log = subprocess.run([sys.executable, "-X", "importtime", *TIERSERVE[1:], *words], capture_output=True, text=True)
     return {line.rpartition("|")[2].strip() for line in log.stderr.splitlines()}
