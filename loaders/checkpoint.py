@@ -37,7 +37,11 @@ class Header:
     def parse(cls, name: str, dtype: str, shape: Sequence[int]) -> "Header":
         if dtype not in DTYPES:
             raise CheckpointError(f"Tensor {name} has dtype {dtype}, which torch cannot hold")
+        if math.prod(filter(None, shape)) >= 2**63:  # an empty tensor's size says nothing of its other extents
+            raise CheckpointError(f"Tensor {name} has shape {list(shape)}, which torch cannot hold")
         # torch counts 4-bit floats in pairs.
+        if dtype == "F4" and (not shape or shape[-1] % 2):
+            raise CheckpointError(f"Tensor {name} has rows of an odd number of 4-bit floats, which torch cannot hold")
         return cls(name, DTYPES[dtype], (*shape[:-1], shape[-1] // 2) if dtype == "F4" else tuple(shape))
 
     @property

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
@@ -102,6 +102,7 @@ def shards(draw):
 
 
 @settings(searching, max_examples=20 * EXAMPLES)
+@example(content=b'>\0\0\0\0\0\0\0{"": {"dtype": "F4", "shape": [2, 1], "data_offsets": [0, 1]}}\0')
 @given(content=shards())
 def test_a_shard_is_read_whole_or_refused_by_name(tmp_path, content):
     path = tmp_path / "x.safetensors"
