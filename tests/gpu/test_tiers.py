@@ -21,7 +21,15 @@ from tests.test_architectures import CASES
 from tests.tiny import random_prompts, reference_model, save_tiny, tiny_config
 
 CONTEXT = 256 if REAL else 24  # the interpreter is slow
-LENGTHS = (150, 3, 18) if REAL else (15, 2)
+LENGTHS = (150, 3, 18) if REAL else (14, 1)
+
+
+@pytest.fixture(autouse=True)
+def _fewer_interpreted_programs(monkeypatch):
+    if not REAL:
+        monkeypatch.setattr("engine.runners.gpu.checks._LENGTH", 4)
+        monkeypatch.setattr("engine.runners.gpu.checks._ROWS", 1)
+        monkeypatch.setattr(attention, "_FEW_TOKENS", 1)
 
 
 def small(folder, model_type="llama", dtype=torch.bfloat16, **overrides):
