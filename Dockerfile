@@ -53,9 +53,9 @@ USER 10001:10001
 
 
 FROM system AS cpu
-# torch without CUDA's libraries, which take several gigabytes.
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --no-cache-dir --constraint constraints.txt --no-deps --index-url "${TORCH_INDEX}" torch \
+# PyTorch's index of CPU builds leaves out CUDA's libraries, which take several gigabytes.
+ARG TORCH_INDEX
+RUN pip install --no-cache-dir --constraint constraints.txt --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt google-cloud-storage
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-cache-dir --no-deps /wheel/*.whl

@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint format
+.PHONY: serve test gpu lint format
 
 serve: .venv/installed
 	$(BIN)/tierserve serve $(MODEL) $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+gpu: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 15 tests/gpu tests/test_tune_gpu.py
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check .

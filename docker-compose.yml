@@ -29,7 +29,7 @@ services:
   cpu:
     <<: *server
     profiles: [cpu]
-    build: { context: ., target: cpu }
+    build: { context: ., target: cpu, args: [TORCH_INDEX] }
 
   gpu:
     <<: *server
