@@ -6,8 +6,9 @@ BIN := .venv/bin
 serve: .venv/installed
 	$(BIN)/tierserve serve $(MODEL) $(ARGS)
 
+# Threads that spin while they wait would starve the other worker.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 gpu: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 15 tests/gpu tests/test_tune_gpu.py

@@ -101,7 +101,7 @@ def spread_over_gpu_ram_and_disk(model, monkeypatch):
     """A server on a card, described if there is none, that holds only some of a tiny model."""
     size = (model / "model.safetensors").stat().st_size
     monkeypatch.setattr("loaders.tiers.find_gpus", lambda limit: [card(size // 2, has_triton=False)])
-    monkeypatch.setattr("loaders.tiers._ram_for_weights", lambda budget: size // 3)
+    monkeypatch.setattr("loaders.tiers.pinned_room", lambda budget: size // 3)
     monkeypatch.setattr("engine.gpu_setup.gpu_room", lambda device, limit: 256 << 20)
     monkeypatch.setattr("loaders.plan.LEAST_GPU_BYTES", 0)
     monkeypatch.setattr("loaders.gpu_layout.PIECE_BYTES", 8192)

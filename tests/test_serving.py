@@ -160,7 +160,7 @@ def test_a_dead_engine_fails_its_requests_and_turns_unhealthy(llama, monkeypatch
         slow_down(monkeypatch, server.engine, 0.02)
         replies = [threads.submit(server.post, "/v1/completions", json=LONG | {"stream": n < 2}) for n in range(6)]
         with send_and_hold(server, LONG):
-            wait_for(lambda: server.requests() == 7)
+            wait_for(lambda: len(server.engine.parts.scheduler.sequences) == 7)
             monkeypatch.setattr(server.engine.parts.scheduler, place, fail_with(SystemError()))
         if place == "add":
             assert server.post("/v1/completions", json=LONG).status_code == 500
