@@ -30,15 +30,13 @@ class Tile(NamedTuple):
 # By bytes of a weight. The first that holds all of a step's tokens is used, or else the last.
 TILES = {
     1: [
-        Tile(8, 32, 256, 2, 4),
         Tile(16, 32, 256, 2, 4),
         Tile(32, 64, 128, 4, 4),
         Tile(64, 64, 128, 4, 3),
-        Tile(128, 64, 128, 4, 3),
+        Tile(128, 128, 64, 4, 4),
         Tile(256, 128, 64, 8, 4),
     ],
     2: [
-        Tile(8, 64, 128, 4, 4),
         Tile(16, 64, 128, 4, 4),
         Tile(32, 64, 128, 4, 3),
         Tile(64, 64, 128, 4, 3),

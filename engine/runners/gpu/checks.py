@@ -27,7 +27,7 @@ def check_products(model: GpuModel) -> bool:
 def _check_product(matrix: GpuMatrix) -> bool:
     x = torch.randn(130, matrix.inputs, generator=torch.Generator().manual_seed(0)).to(matrix.device, matrix.dtype)
     whole, top = product(matrix, x), 0
-    pieces = [product(matrix, x[:tokens]) for tokens in (1, 9, 17, 33, 65)]
+    pieces = [product(matrix, x[:tokens]) for tokens in (1, 17, 33, 65)]
     for slab in matrix.slabs():
         rows = slice(0, len(slab.values), len(slab.values) // 256 + 1)
         expected = x.float() @ _numbers(slab, rows).T
