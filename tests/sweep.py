@@ -53,7 +53,8 @@ def outcome(model_type):
             return "refused", str(error).replace(folder, "the checkpoint")[:140], traceback.format_exc(-3)
         except Exception as error:
             return "WRONG", first_line(error), traceback.format_exc(-3)
-    reasons = [why for runner, why in parts.findings.passed_over.items() if runner in ("fused", "packed")]
+    faster = () if parts.runner.name == "fused" else ("fused", "packed")
+    reasons = [why for runner, why in parts.findings.passed_over.items() if runner in faster]
     return (
         parts.runner.name,
         reasons[-1][:90].partition(" come out")[0].replace("its logits", "the probe differs") if reasons else "",
