@@ -6,7 +6,6 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
 from starlette.requests import Request as HttpRequest
 from starlette.types import Message
@@ -46,7 +45,7 @@ class Routes:
         if row.problem:
             return Answer(None, problem=row.problem)
         if row.is_tokens:
-            return await self._continue(row.value)
+            return await self._continue(row)
         line = {"inputs": row.value} if isinstance(row.value, str) else row.value
         if not isinstance(line, dict):
             return Answer(None, problem="It is neither a JSON object nor a text")
@@ -80,12 +79,12 @@ class Routes:
             return Answer(None, problem=f"{path} does not answer with JSON")
         return Answer(status, reply, None if status == 200 else _message(json.loads(reply)))
 
-    async def _continue(self, ids: np.ndarray) -> Answer:
+    async def _continue(self, row: Row) -> Answer:
         """The handler contract has no field for token ids, so they join it after its tokenising."""
         try:
             engine = self._service.engine
             tokenizer = engine.parts.model.tokenizer
-            tokens = without_padding(ids, tokenizer.pad_token_id, None).tolist()
+            tokens = without_padding(row.value, tokenizer.pad_token_id, None).tolist()
             job = handler.job_for(engine, tokens, handler.Parameters(**self._parameters))
             [reply] = await Run(self._request(_HANDLER_PATH, b""), [job.request]).replies()
         except Exception as error:
