@@ -23,6 +23,7 @@ if __name__ == "__main__":
         os.environ |= {
             "XDG_CACHE_HOME": str(cache_folder().parent),
             "HOME": home,
+            "PYTHONPATH": str(Path(__file__).parents[1]),  # workers import this module
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_worker_niceness": "0",  # or the test's own clients starve a replica that is starting
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every part to loopback
