@@ -12,12 +12,16 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from configs.settings import load_settings
 from loaders.errors import CapacityError
 from loaders.shards import ShardError, Shards
+from tests.gpu.cards import card
 from tests.servers import SMOL
 from tests.tiny import byte_tokenizer
+from tests.tuning import options_for
 from training import examples as examples_module
 from training.examples import IGNORED, Cursor, Encoder, Examples
+from training.layout import find_devices
 from training.placement import Block, Device, Work, place
 from training.rotation import Rotation
 
@@ -186,3 +190,9 @@ def test_each_epoch_has_every_example_once_but_none_held_out_and_resumes_anywher
     assert all(read(stream[n][1], 3) == stream[n + 1 : n + 4] for n in range(0, 190, 5))
     with pytest.raises(ShardError, match="row 100: Token ids must be from 0 to 98"):
         Examples(Shards([tmp_path / "a.npy"]), None, 0, Encoder(byte_tokenizer(), 99, 8), 0).count()
+
+
+def test_a_full_card_that_is_passed_over_does_not_renumber_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr("training.layout.find_gpus", lambda limit: [card(device=torch.device("cuda", 1))])
+    devices, _ = find_devices(load_settings(), options_for(tmp_path, device="cuda"))
+    assert [device.name for device in devices] == ["cuda:1"]

@@ -31,7 +31,7 @@ def find_devices(settings: Settings, options: TuneOptions) -> tuple[list[Device]
     gpus = [] if options.device == "cpu" else find_gpus(settings.gpu_memory)
     if options.device == "cuda" and not gpus:
         raise CapacityError("--device cuda: there is no CUDA GPU")
-    devices = [Device(f"cuda:{index}", int(gpu.free_bytes * _GPU_SHARE)) for index, gpu in enumerate(gpus)]
+    devices = [Device(str(gpu.device), int(gpu.free_bytes * _GPU_SHARE)) for gpu in gpus]
     native = bool(gpus) and all(gpu.has_bf16 for gpu in gpus)
     autocast = native if options.precision == "auto" else options.precision == "bf16"
     return devices or [Device("cpu", free_ram(settings))], autocast
