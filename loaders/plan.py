@@ -163,7 +163,7 @@ def _fewest(gpus: Sequence[Gpu], wanted: int) -> list[Gpu]:
 
 def stays_16_bit(header: Header, vocabulary: int) -> bool:
     """On the 8-bit GPU tier."""
-    return header.shape[:1] == (vocabulary,) or is_router(header)
+    return header.shape[:1] == (vocabulary,) or is_router(header.name)
 
 
 def _is_read_by_row(header: Header, shape: Shape, has_head: bool) -> bool:

@@ -38,14 +38,14 @@ _INT8 = Recipe("int8", 8.25, panels.Panels(WITH_INT8), panels.encode_int8)
 _INT4 = Recipe("int4", 4.3, panels.Panels(WITH_INT8), panels.encode_int4)
 
 
-def is_router(header: Header) -> bool:
+def is_router(name: str) -> bool:
     """No tier quantises one: it is tiny, and a small error in it picks another expert."""
-    return header.name.removesuffix(".weight").endswith(("gate", "router", "router.layer"))
+    return name.removesuffix(".weight").endswith(("gate", "router", "router.layer"))
 
 
 def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bool = False) -> Recipe | None:
     """How a tier holds a matrix, or None for as it is stored."""
-    if tier == "cpu-fp32" or (tier == "cpu-bf16" and not HAS_BF16) or is_router(header):
+    if tier == "cpu-fp32" or (tier == "cpu-bf16" and not HAS_BF16) or is_router(header.name):
         packable = header.dtype == torch.bfloat16 and not transposed and header.shape[-2] >= PANEL
         return LOSSLESS if packable else None
     if tier == "cpu-bf16":

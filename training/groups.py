@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import torch
 
+from loaders.repack import is_router
+
 Kind = Literal["linear", "embedding", "small"]
 
 
@@ -51,7 +53,7 @@ def find_weights(model: Any) -> list[Weight]:
             kind: Kind = "embedding" if isinstance(module, torch.nn.Embedding) else "linear" if linear else "small"
             block = next((layer for layer in layers if name.startswith(f"{layer}.")), "")
             # As on the serving tiers, the head and expert routers are too sensitive for 8 bits.
-            sensitive = module is head or path.endswith(("gate", "router", "router.layer"))
+            sensitive = module is head or is_router(path)
             quantizable = kind == "linear" and _is_matrix(parameter) and not sensitive
             weights[id(parameter)] = Weight(name, kind, parameter, [], block, quantizable)
         weights[id(parameter)].owners.append((module, attribute))

@@ -48,7 +48,7 @@ class Findings:
 
     @property
     def heads(self) -> list[Heads]:
-        """Of each layer that is in the paged KV cache, on a CPU tier."""
+        """Of each layer that is in the paged KV cache."""
         layers = [own.options for own in self.anatomy.attentions] if self.anatomy else self.attention
         return [layer.heads for layer in layers or ()]
 

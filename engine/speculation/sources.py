@@ -70,7 +70,7 @@ def draft_model(
 
     def drafting(small: LoadedModel, found: Findings) -> DraftModel:
         assert small.cpu
-        one_block = block_bytes([layer.heads for layer in found.attention or ()], FP16)
+        one_block = block_bytes(found.heads, FP16)
         return DraftModel(small.cpu.paged, lambda sizes: found.runner(small, sizes, FP16), one_block)
 
     return small_model(settings, limits, model, "cpu-int8", context, drafting)

@@ -62,7 +62,7 @@ class FastPaths:
         self._model.adapters.select([(None, 1, 1)])  # the model itself may be one
         check = RunnerCheck(module, sizes.context, self._model.token_count)
         use_attention(module, packed.NAME)
-        heads, devices = [layer.heads for layer in findings.attention], list(map(gpu.device_of, findings.attending))
+        heads, devices = findings.heads, list(map(gpu.device_of, findings.attending))
         given = gpu, GpuCache(heads, devices, gpu.dtype, sizes.blocks, sizes.context), self._model.adapters
         makers: dict[str, Callable[[], GraphedRunner]] = {
             "packed": partial(GpuPackedRunner, findings.attention, *given)
