@@ -1,83 +1,137 @@
-"""A layer's gated experts: each token's few, computed side by side and then weighed together."""
+"""A layer's gated experts: each token's few, computed side by side and then weighed together.
 
-from collections.abc import Callable
-from functools import cache
+A route is one token's way through one expert. Each has a row in the workspace, and an expert's rows are together.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
+from compute.jit import helper
 from compute.layer_parts import Activation, activate
-from compute.matrix import Matrix, project
-from compute.memory import clear_bytes, copy_bytes, float_at, integer_at
-from compute.program import Address, Kernel, Pointer, Program, run_side_by_side
+from compute.matrix import Matrix, operand_floats, project
+from compute.memory import clear_bytes, copy_bytes, float_at, integer_at, set_integer
+from compute.program import Address, Call, Kernel, Pointer, Program
 from compute.rows import add_row
+from compute.side_by_side import SideBySide, enter, enter_none
 from compute.team import Team, claim
+
+_BUFFERS = 4  # a route's input (and then its output), operand, gate and up, and activation
 
 
 class _Routes(NamedTuple):
-    """A route is one token's way through one expert. Each has a row, and an expert's rows are together."""
-
-    tokens: Address  # Pointer to fp32 [tokens, width]
-    rows: Address  # Pointer to fp32 [routes, width]
-    places: Address  # Pointer to int64 [tokens, routed]: each route's row
+    x: Address  # Pointer to fp32 [tokens, width]
+    y: Address  # Pointer to the same shape; may be x
+    chosen: Address  # Pointer to int64 [tokens, routed]
     shares: Address  # Pointer to fp32 [tokens, routed]
+    workspace: Address  # Pointer to each buffer's rows in turn, then `_route_rows`
+    strides: Address  # int64 [_BUFFERS]: bytes in a row
+    cells: Address  # int64 [experts, _BUFFERS]: where each expert's rows start
+    counts: Address  # int64 [experts]
+    programs: Address
+    route_bytes: int  # in all the buffers
+    experts: int
     routed: int
     width: int
 
 
+@helper
+def _count_one(counts: int, expert: int) -> int:
+    """Returns the count before."""
+    before = integer_at(counts + 8 * expert)
+    set_integer(counts + 8 * expert, before + 1)
+    return int(before)
+
+
+@helper
+def _place(job: _Routes, expert: int, first_row: int, routes: int) -> None:
+    start = integer_at(job.workspace)
+    for buffer in range(_BUFFERS):
+        stride = integer_at(job.strides + 8 * buffer)
+        set_integer(job.cells + 8 * (expert * _BUFFERS + buffer), start + first_row * stride)
+        start += routes * stride
+
+
+@helper
+def _route_rows(job: _Routes, tokens: int) -> int:
+    """The address of int64 [tokens, routed]: the address of each route's input."""
+    return int(integer_at(job.workspace) + tokens * job.routed * job.route_bytes)
+
+
+@Kernel
+def _sort(job: _Routes, team: Team) -> None:
+    routes, chosen, rows = team.tokens * job.routed, integer_at(job.chosen), _route_rows(job, team.tokens)
+    for _ in claim(team, 1, 1):
+        clear_bytes(job.counts, 8 * job.experts)
+        for route in range(routes):
+            set_integer(rows + 8 * route, _count_one(job.counts, integer_at(chosen + 8 * route)))
+        enter_none(job.programs)
+        first_row = 0
+        for expert in range(job.experts):
+            count = integer_at(job.counts + 8 * expert)
+            if count:
+                enter(job.programs, expert, count, team.threads)
+                _place(job, expert, first_row, routes)
+            first_row += count
+        for route in range(routes):
+            inputs = integer_at(job.cells + 8 * _BUFFERS * integer_at(chosen + 8 * route))
+            set_integer(rows + 8 * route, inputs + 4 * job.width * integer_at(rows + 8 * route))
+
+
 @Kernel
 def _spread(job: _Routes, team: Team) -> None:
+    rows = _route_rows(job, team.tokens)
     for route in claim(team, team.tokens * job.routed, 1):
-        row = integer_at(job.rows) + 4 * job.width * integer_at(integer_at(job.places) + 8 * route)
-        copy_bytes(row, integer_at(job.tokens) + 4 * job.width * (route // job.routed), 4 * job.width)
+        token = integer_at(job.x) + 4 * job.width * (route // job.routed)
+        copy_bytes(integer_at(rows + 8 * route), token, 4 * job.width)
 
 
 @Kernel
 def _weigh(job: _Routes, team: Team) -> None:
+    rows = _route_rows(job, team.tokens)
     for token in claim(team, team.tokens, 1):
-        total = integer_at(job.tokens) + 4 * job.width * token
+        total = integer_at(job.y) + 4 * job.width * token
         clear_bytes(total, 4 * job.width)
         for route in range(token * job.routed, (token + 1) * job.routed):
-            row = integer_at(job.rows) + 4 * job.width * integer_at(integer_at(job.places) + 8 * route)
-            add_row(total, row, job.width, float_at(integer_at(job.shares) + 4 * route))
+            add_row(total, integer_at(rows + 8 * route), job.width, float_at(integer_at(job.shares) + 4 * route))
+
+
+def _strides(width: int, inner: int) -> list[int]:
+    operand = operand_floats(max(width, inner))
+    return [4 * width, 4 * (operand + -operand % 16), 8 * inner, 4 * inner]
+
+
+def route_floats(width: int, inner: int) -> int:
+    """The size of the workspace, for each route."""
+    return sum(_strides(width, inner)) // 4 + 2
 
 
 class Experts:
     def __init__(
-        self, matrices: Callable[[int], tuple[Matrix, Matrix]], count: int, routed: int, activation: tuple[float, float]
+        self,
+        matrices: Sequence[Sequence[Matrix]],
+        activation: tuple[float, float],
+        expect: Callable[[list[int]], None],
     ) -> None:
-        """`matrices` gives an expert's gate and up, as one, and its down."""
-        self._matrices, self._activation = matrices, activation
-        up, down = matrices(0)
-        operand = max(matrix.format.operand_bytes(matrix.inputs) for matrix in (up, down))
-        # Bytes of a route's input (and then its output), operand, gate and up, and activation.
-        self._strides = np.array([4 * up.inputs, operand + -operand % 64, 4 * up.outputs, 4 * down.inputs])
-        self._cells = np.zeros((count, len(self._strides)), np.int64)  # where each expert's rows start in those
-        self._pointers = Pointer(), Pointer(), Pointer(), Pointer()
-        routes = _Routes(*self._pointers, routed, up.inputs)
-        self._spread, self._weigh = Program([_spread(routes)]), Program([_weigh(routes)])
-        self._program = cache(self._build)
+        """For each expert its gate and up, as one, and its down. `expect` hears of those about to be paged in."""
+        self._width, inner_width = (matrix.inputs for matrix in matrices[0])
+        self._strides = torch.tensor(_strides(self._width, inner_width))
+        self._cells = torch.zeros(len(matrices), _BUFFERS, dtype=torch.int64)
+        programs = []
+        for (up, down), cells in zip(matrices, self._cells.numpy(), strict=True):
+            rows, operands, wide, inner = map(Pointer, cells[:, None])
+            gating = activate(Activation(wide, inner, down.inputs, True, *activation))
+            calls = [*project([up], rows, operands, wide), gating, *project([down], inner, operands, rows)]
+            programs.append(Program(calls))
+        self._programs = SideBySide(programs, expect)
 
-    def __call__(self, x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        """For fp32 x[tokens, width], and each token's experts and their shares, [tokens, routed]."""
-        experts = chosen.numpy().ravel()
-        counts, places = np.bincount(experts), experts.argsort(kind="stable").argsort()
-        used, starts = counts.nonzero()[0], counts.cumsum() - counts
-        buffers = [torch.empty(len(experts) * stride, dtype=torch.uint8) for stride in self._strides.tolist()]
-        self._cells[: len(counts)] = starts[:, None] * self._strides + [buffer.data_ptr() for buffer in buffers]
-        targets = x.contiguous(), buffers[0], torch.from_numpy(places), shares.float().contiguous()
-        for pointer, target in zip(self._pointers, targets, strict=True):
-            pointer.aim(target)
-        self._spread.run(len(x))
-        run_side_by_side(list(map(self._program, used.tolist())), counts[used])
-        self._pointers[0].aim(y := torch.empty(x.shape))
-        self._weigh.run(len(x))
-        for pointer in self._pointers:
-            pointer.aim(None)
-        return y
-
-    def _build(self, expert: int) -> Program:
-        (up, down), (rows, operand, wide, inner) = self._matrices(expert), map(Pointer, self._cells[expert, :, None])
-        activation = activate(Activation(wide, inner, down.inputs, True, *self._activation))
-        return Program([*project([up], rows, operand, wide), activation, *project([down], inner, operand, rows)])
+    def calls(
+        self, x: Pointer, y: Pointer, chosen: Pointer, shares: Pointer, workspace: Pointer, routed: int
+    ) -> list[Call]:
+        count = len(self._cells)
+        job = _Routes(
+            x, y, chosen, shares, workspace, self._strides, self._cells, torch.zeros(count, dtype=torch.int64),
+            self._programs.table, int(self._strides.sum()), count, routed, self._width,
+        )  # fmt: skip
+        return [_sort(job), _spread(job), self._programs.call(), _weigh(job)]

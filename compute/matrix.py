@@ -66,6 +66,11 @@ class Format(ABC):
     def multiply(self, product: Product, *, independent: bool) -> Call: ...
 
 
+def operand_floats(width: int) -> int:
+    """The most that one token's operand takes in any format: fp32, padding and tails."""
+    return width * 5 // 4 + 64
+
+
 @helper
 def start_sums(job: Product, y: int, tokens: int, first: int, count: int) -> None:
     """Set `count` outputs of every token, from the slice's output `first`, to their bias."""

@@ -15,8 +15,8 @@ import torch
 from numba.extending import intrinsic
 
 from compute.emit import I64, Emitter, Value, emitted
-from compute.jit import compile_function
-from compute.memory import integer_at
+from compute.jit import compile_function, helper
+from compute.memory import integer_at, set_integer
 from compute.team import Team
 from compute.threads import BARRIER, run_on_threads
 
@@ -103,14 +103,26 @@ def _invoke(e: Emitter, function: Value, first: Value, second: Value) -> None:
 
 # A program is a table of 64-bit integers with a row per call. A row fills a cache line and starts with its Team.
 _CLAIMED, _THREADS, _TOKENS, _MEETS, _ENTRY, _JOB, _BARRIER, _STOP = range(8)
+ROW_BYTES = 64
+
+
+@helper
+def reset_row(row: int, threads: int, tokens: int) -> None:
+    for column, value in ((_CLAIMED, 0), (_THREADS, threads), (_TOKENS, tokens), (_MEETS, 0)):
+        set_integer(row + 8 * column, value)
+
+
+@helper
+def run_row(row: int, may_wait: bool) -> None:
+    barrier = integer_at(row + 8 * _BARRIER)
+    if may_wait and barrier:
+        _invoke(barrier, 0, 0)
+    _invoke(integer_at(row + 8 * _ENTRY), integer_at(row + 8 * _JOB), row)
 
 
 def _run_rows(first: int) -> None:
-    for row in range(first, integer_at(first + 8 * _STOP), 64):
-        barrier = integer_at(row + 8 * _BARRIER)
-        if row > first and barrier:
-            _invoke(barrier, 0, 0)
-        _invoke(integer_at(row + 8 * _ENTRY), integer_at(row + 8 * _JOB), row)
+    for row in range(first, integer_at(first + 8 * _STOP), ROW_BYTES):
+        run_row(row, row > first)
 
 
 @cache
@@ -135,11 +147,16 @@ class Program:
 
         self._entry: int = _interpreter().address
         table = torch.zeros(len(self._calls), 8, dtype=torch.int64)  # torch aligns to a cache line
-        self._table, self._address = table.numpy(), table.data_ptr()
+        self._table, self.address = table.numpy(), table.data_ptr()
         self._table[:, _ENTRY] = [call.entry for call in self._calls]
         self._table[:, _JOB] = [call.record.ctypes.data for call in self._calls]
-        self._table[:, _BARRIER] = self._barriers = [0 if call.independent else BARRIER for call in self._calls]
+        self._table[:, _BARRIER] = self.barriers = [0 if call.independent else BARRIER for call in self._calls]
         self._meets = np.roll(self._table[:, _BARRIER] != 0, -1)
+
+    @property
+    def tokens(self) -> int:
+        """As its first row was last given."""
+        return int(self._table[0, _TOKENS])
 
     @property
     def unbroken(self) -> bool:
@@ -161,23 +178,6 @@ class Program:
 
     def _run_calls(self, start: int, stop: int, threads: int) -> int:
         if start < stop:
-            self._table[start, _STOP], self._table[stop - 1, _MEETS] = self._address + 64 * stop, 1
-            run_on_threads(self._entry, self._address + 64 * start, threads)
+            self._table[start, _STOP], self._table[stop - 1, _MEETS] = self.address + ROW_BYTES * stop, 1
+            run_on_threads(self._entry, self.address + ROW_BYTES * start, threads)
         return stop
-
-
-def run_side_by_side(programs: Sequence[Program], tokens: np.ndarray) -> None:
-    """Programs that share no memory. Where they are alike, threads meet only as often as for one of them."""
-    first, threads = programs[0], torch.get_num_threads()
-    if not all(program.unbroken and program._barriers == first._barriers for program in programs):
-        for program, count in zip(programs, tokens.tolist(), strict=True):
-            program.run(count)
-        return
-    whole = torch.empty(len(first._calls), len(programs), 8, dtype=torch.int64)
-    table = whole.numpy()
-    for place, program in enumerate(programs):
-        table[:, place] = program._table
-    table[..., _CLAIMED:_ENTRY] = 0, threads, 0, 0
-    table[..., _TOKENS], table[:, 1:, _BARRIER], table[:, -1, _MEETS] = tokens, 0, first._meets
-    table[0, 0, _STOP] = whole.data_ptr() + whole.nbytes
-    run_on_threads(first._entry, whole.data_ptr(), threads)

@@ -41,6 +41,20 @@ def row_total(e: Emitter, row: Value, count: Value) -> Value:
 
 
 @emitted_float
+def exponentiate_row(
+    e: Emitter, target: Value, logits: Value, count: Value, maximum: Value, temperature: Value
+) -> Value:
+    """Write unnormalised probabilities, the largest being 1, and return their total."""
+
+    def term(at: Value, kind: ir.VectorType) -> Value:
+        weights = exp(e, (e.load(kind, logits + at) - maximum) / temperature)
+        e.store(weights, target + at)
+        return weights
+
+    return e.reduce(count, term)
+
+
+@emitted_float
 def dot_rows(e: Emitter, first: Value, second: Value, count: Value) -> Value:
     return e.reduce(count, lambda at, kind: e.load(kind, first + at) * e.load(kind, second + at))
 

@@ -14,11 +14,10 @@ import torch
 from llvmlite import ir
 
 from compute.emit import F32, I32, I64, Emitter, Value, Variable, emitted, emitted_float
-from compute.floats import exp
 from compute.jit import helper
 from compute.memory import copy_bytes, float_at, integer_at, set_float, set_integer, word_at
 from compute.program import Address, Kernel, Program, as_record, job_at
-from compute.rows import row_maximum
+from compute.rows import exponentiate_row, row_maximum
 from compute.target import LANES
 from compute.team import Team, claim
 
@@ -60,18 +59,6 @@ class Draw(NamedTuple):
 _OF_ROW = [("token", "i8"), ("log_total", "f4"), ("logprob", "f4"), ("listed", "i8")]
 RESULT = np.dtype([*_OF_ROW, ("top", "i8", MAX_TOP), ("top_logprobs", "f4", MAX_TOP)])
 _LOG_TOTAL, _LOGPROB, _LISTED, _TOP, _TOP_LOGPROBS = 8, 12, 16, 24, 24 + 8 * MAX_TOP
-
-
-@emitted_float
-def _exponentiate(e: Emitter, target: Value, logits: Value, count: Value, maximum: Value, temperature: Value) -> Value:
-    """Write unnormalised probabilities, the largest being 1, and return their total."""
-
-    def term(at: Value, kind: ir.VectorType) -> Value:
-        weights = exp(e, (e.load(kind, logits + at) - maximum) / temperature)
-        e.store(weights, target + at)
-        return weights
-
-    return e.reduce(count, term)
 
 
 @emitted
@@ -250,7 +237,7 @@ def _choose(draw: Draw, spare: int) -> int:
         _list_largest(logits, count, 1, keys)
         return int(integer_at(keys))
 
-    _exponentiate(weights, logits, count, maximum, draw.temperature)
+    exponentiate_row(weights, logits, count, maximum, draw.temperature)
     _number_tokens(tokens, count)
     if 0 < draw.top_k < count:
         count = _keep_mass(spare, row_bytes, weights, 0, count, draw.top_k)
@@ -284,7 +271,7 @@ def _draw(job: Draw, team: Team) -> None:
         for row in range(worker, team.tokens, team.threads):
             draw = job_at(job, row)
             maximum = row_maximum(draw.logits, draw.vocabulary)
-            log_total = maximum + math.log(_exponentiate(spare, draw.logits, draw.vocabulary, maximum, 1.0))
+            log_total = maximum + math.log(exponentiate_row(spare, draw.logits, draw.vocabulary, maximum, 1.0))
             set_float(draw.result + _LOG_TOTAL, log_total)
             set_integer(draw.result, _choose(draw, spare) if math.isfinite(log_total) else NOT_FINITE)
             _describe(draw)

@@ -22,7 +22,7 @@ class CpuModel(LazyModel):
         self, source: Source, config: Any, checkpoint: Checkpoint, tier: Tier, room: int, adapters: Adapters
     ) -> None:
         super().__init__(source, config, checkpoint, adapters)
-        compile_experts(self.module, self.weights)
+        compile_experts(self.module, self.weights, self._expect_experts)
         self._repacker = partial(Repacker, self._files, self._identity, self._vocabulary, source.settings, room)
         repacker = self._repacker(self.weights, tier)
         fits_as_stored = sum(run.size for stored in self.weights.matrices for run in stored.runs) <= room

@@ -1,21 +1,25 @@
 """Puts our compiled experts in the place of a module that computes the same, an expert at a time in Python."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from compute.experts import Experts
+from compute.experts import Experts, route_floats
 from compute.layer_parts import activation_coefficients
-from compute.matrix import Matrix
+from compute.program import Pointer, Program
 from loaders.lazy import LazyTensor
 from loaders.stored import StoredMatrix
 from loaders.weights import Weights
 
 
-def compile_experts(model: torch.nn.Module, weights: Weights) -> None:
+def compile_experts(model: torch.nn.Module, weights: Weights, expect: Callable[[list[StoredMatrix]], None]) -> None:
+    """`expect` is told of matrices that are about to be paged in."""
     for module in model.modules():
-        if (activation := _activation(module)) and (routed := RoutedExperts(module, weights, activation)).agrees():
-            module.forward = routed
+        if activation := _activation(module):
+            routed = RoutedExperts(module, weights, activation, expect)
+            if routed.agrees():
+                module.forward = routed
 
 
 def _activation(module: Any) -> tuple[float, float] | None:
@@ -30,34 +34,57 @@ def _activation(module: Any) -> tuple[float, float] | None:
 
 
 class RoutedExperts:
-    def __init__(self, module: Any, weights: Weights, activation: tuple[float, float]) -> None:
-        self._module, self._own, self._weights, self._activation = module, module.forward, weights, activation
-        self._count = len(module.down_proj)
-        self._compiled: dict[tuple[int, ...], Experts] = {}
+    def __init__(
+        self,
+        module: Any,
+        weights: Weights,
+        activation: tuple[float, float],
+        expect: Callable[[list[StoredMatrix]], None],
+    ) -> None:
+        self._module, self._own, self._weights = module, module.forward, weights
+        self._activation, self._expect = activation, expect
+        self._stored = [
+            [stack.matrix(expert, transposed=module.is_transposed) for stack in (module.gate_up_proj, module.down_proj)]
+            for expert in range(len(module.down_proj))
+        ]
+        self.route_floats = route_floats(*self._stored[0][1].shape)
+        self._compiled: dict[int, tuple[int, Experts]] = {}  # for each set of matrices, since a draft has its own
+        self._programs: dict[tuple[Experts, int], Program] = {}
+        self._pointers = Pointer(), Pointer(), Pointer(), Pointer(), Pointer()
 
     def agrees(self) -> bool:
-        up, down = self._stored(0)
+        up, down = self._stored[0]
         x = torch.randn(2, up.shape[1], generator=torch.Generator().manual_seed(0))
         with self._weights.rehearsal():
             expected = self._own(x, torch.zeros(2, 1, dtype=torch.int64), torch.full((2, 1), 0.5))
             found = self._weights.multiply(down, self._module._apply_gate(self._weights.multiply(up, x))) * 0.5
         return torch.allclose(found, expected, atol=1e-6)
 
+    def compiled(self) -> Experts:
+        """On the matrices as they are now."""
+        weights = self._weights
+        if self._compiled.get(id(weights.matrices), (None,))[0] != weights.edition:
+            matrices = [list(map(weights.enlist, pair)) for pair in self._stored]
+            experts = Experts(matrices, self._activation, self._expect_numbers)
+            self._compiled[id(weights.matrices)], self._programs = (weights.edition, experts), {}
+        return self._compiled[id(weights.matrices)][1]
+
     def __call__(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        weights, given = self._weights, (hidden_states, top_k_index, top_k_weights)
-        if weights.rehearsing or weights.share or not 0 <= top_k_index.numpy().max(initial=-1) < self._count:
-            return self._own(*given)
-        key = weights.edition, id(weights.matrices), top_k_index.shape[-1]  # a draft swaps in other matrices
-        if key not in self._compiled:
-            self._compiled[key] = Experts(self._matrices, self._count, key[-1], self._activation)
-        return self._compiled[key](*given)
+        weights, chosen = self._weights, top_k_index.numpy()
+        known = chosen.size and 0 <= chosen.min() <= chosen.max() < len(self._stored)
+        if weights.rehearsing or weights.share or not known:
+            return self._own(hidden_states, top_k_index, top_k_weights)
+        key = experts, routed = self.compiled(), chosen.shape[-1]
+        if key not in self._programs:
+            self._programs[key] = Program(experts.calls(*self._pointers, routed))
+        y, workspace = torch.empty(hidden_states.shape), torch.empty(chosen.size * self.route_floats)
+        targets = hidden_states.float(), y, top_k_index.long(), top_k_weights.float(), workspace
+        for pointer, target in zip(self._pointers, targets, strict=True):
+            pointer.aim(target.contiguous())
+        self._programs[key].run(len(y))
+        for pointer in self._pointers:
+            pointer.aim(None)
+        return y
 
-    def _stored(self, expert: int) -> list[StoredMatrix]:
-        module = self._module
-        return [
-            stack.matrix(expert, transposed=module.is_transposed) for stack in (module.gate_up_proj, module.down_proj)
-        ]
-
-    def _matrices(self, expert: int) -> tuple[Matrix, Matrix]:
-        up, down = map(self._weights.enlist, self._stored(expert))
-        return up, down
+    def _expect_numbers(self, experts: list[int]) -> None:
+        self._expect([stored for expert in experts for stored in self._stored[expert]])

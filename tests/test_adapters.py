@@ -50,6 +50,12 @@ def test_several_adapters_and_the_base_share_a_batch(tmp_path, start, model_type
         engine.generate([replace(REQUEST, adapter="three")])
 
 
+def test_an_adapter_reaches_the_gate_of_a_shared_expert(tmp_path, start):
+    base = save_tiny(tmp_path / "base", tiny_config("qwen2_moe", num_hidden_layers=2))
+    folder, model = save_adapter(base, tmp_path / "adapter", target_modules=["shared_expert_gate"])
+    assert_follows(model, start(folder).generate([REQUEST])[0], REQUEST.prompt)
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -75,6 +75,22 @@ def test_experts_are_compiled_unless_they_have_a_bias_or_a_limit(tmp_path, model
 
 
 @pytest.mark.parametrize(
+    ("model_type", "overrides", "compiled"),
+    [
+        ("qwen3_moe", {"norm_topk_prob": True, "num_local_experts": 19, "num_experts_per_tok": 5}, True),
+        ("olmoe", {"norm_topk_prob": False}, True),
+        ("qwen2_moe", {}, True),
+        ("glm4_moe", {}, False),
+    ],
+)
+def test_softmax_routers_are_compiled_and_give_the_same_bits_in_any_batch(tmp_path, model_type, overrides, compiled):
+    parts = check_against_transformers(save_tiny(tmp_path, tiny_config(model_type, num_hidden_layers=2, **overrides)))
+    assert (parts.runner.name, parts.runner.invariant) == ("fused", compiled)
+    prompts = random_prompts(9, 30)
+    assert not compiled or logits_of(parts, prompts)[0].equal(logits_of(parts, prompts[:1])[0])
+
+
+@pytest.mark.parametrize(
     ("model_type", "sizes"),
     [("qwen3_5_text", {"linear_key_head_dim": 12, "linear_value_head_dim": 35}), ("qwen3_5_moe_text", {})],
 )

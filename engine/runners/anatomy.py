@@ -13,6 +13,7 @@ from compute.delta_rule import KEY_MULTIPLE, DeltaRule
 from compute.layer_parts import activation_coefficients
 from engine.runners.packed import UnsupportedError
 from loaders.lazy import LazyTensor
+from loaders.routed_experts import RoutedExperts
 from loaders.stored import StoredMatrix
 
 
@@ -49,6 +50,15 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    router: Projection
+    routed: int  # experts for each token
+    normalised: bool  # whether their shares add up to 1
+    experts: RoutedExperts
+    shared: tuple[Mlp, torch.nn.Linear] | None  # an expert for every token, and its gate, of one output
+
+
+@dataclass(frozen=True)
 class Attention:
     query_norm: Normaliser | None
     key_norm: Normaliser | None
@@ -65,7 +75,7 @@ class Layer:
     out: Projection
     after_attention: Normaliser | None
     before_mlp: Normaliser | None
-    mlp: Mlp | torch.nn.Module  # a block of experts stays the model's own
+    mlp: Mlp | Mixture | torch.nn.Module  # any other block stays the model's own
     after_mlp: Normaliser | None
     residual_factor: float
 
@@ -83,9 +93,21 @@ class Anatomy:
     logit_softcap: float
 
     @property
-    def dense(self) -> bool:
+    def wholly_ours(self) -> bool:
         """Whether none of the model's own code runs within a layer."""
-        return all(isinstance(layer.mlp, Mlp) for layer in self.layers)
+        return not any(isinstance(layer.mlp, torch.nn.Module) for layer in self.layers)
+
+    @property
+    def projections(self) -> list[Projection]:
+        """Those within the layers."""
+        found = []
+        for layer in self.layers:
+            mlp = layer.mlp
+            if isinstance(mlp, Mixture):
+                found.append(mlp.router)
+            dense = mlp.shared[0] if isinstance(mlp, Mixture) and mlp.shared else mlp
+            found += [layer.qkv, layer.out, *([dense.up, dense.down] if isinstance(dense, Mlp) else [])]
+        return found
 
     @property
     def attentions(self) -> list[Attention]:
@@ -170,7 +192,7 @@ def _layer(layer: Any, qkv: Projection, attention: Attention | DeltaRule, out: P
     )
 
 
-def _mlp(mlp: Any) -> Mlp | torch.nn.Module:
+def _mlp(mlp: Any) -> Mlp | Mixture | torch.nn.Module:
     if mlp is None:
         raise UnsupportedError("its layers have no MLP that we know")
     activation = _part(mlp, "act_fn", "activation_fn", "act")
@@ -179,7 +201,28 @@ def _mlp(mlp: Any) -> Mlp | torch.nn.Module:
         up = _projection(mlp, ["gate_proj", "up_proj"], ["gate_up_proj"], ["c_fc"])
         return Mlp(up, _projection(mlp, ["down_proj"], ["c_proj"]), coefficients)
     module: torch.nn.Module = mlp
-    return module
+    return _mixture(mlp) or module
+
+
+def _mixture(block: Any) -> Mixture | None:
+    others = dict(block.named_children()).keys() - {"gate", "experts"}
+    router, experts = _part(block, "gate"), getattr(_part(block, "experts"), "forward", None)
+    if not isinstance(experts, RoutedExperts) or others not in (set(), {"shared_expert", "shared_expert_gate"}):
+        return None
+    if not isinstance(getattr(router, "top_k", None), int) or list(router.state_dict(keep_vars=True)) != ["weight"]:
+        return None
+    shared = _mlp(block.shared_expert) if others else None
+    if not isinstance(shared, Mlp | None) or not isinstance(router.weight, LazyTensor):
+        return None
+    # Groups of experts or a scale can go unnoticed in the probe's few tokens, or cost the whole runner.
+    x = torch.randn(256, router.weight.shape[1], generator=torch.Generator().manual_seed(0))
+    best = torch.nn.functional.linear(x, router.weight).softmax(1).topk(router.top_k).values
+    found = [part.sort(descending=True).values for part in router(x) if part.shape == best.shape]
+    for normalised, shares in ((True, best / best.sum(1, keepdim=True)), (False, best)):
+        if any(part.is_floating_point() and torch.allclose(part, shares) for part in found):
+            gated = (shared, block.shared_expert_gate) if shared else None
+            return Mixture(_projection(block, ["gate"]), router.top_k, normalised, experts, gated)
+    return None
 
 
 def _part(module: Any, *names: str) -> Any:
@@ -191,12 +234,9 @@ def _projection(module: Any, *namings: list[str]) -> Projection:
         parts = [_part(module, name) for name in names]
         if all(isinstance(getattr(part, "weight", None), LazyTensor) for part in parts):
             matrices = [part.weight.matrix(transposed=type(part).__name__ == "Conv1D") for part in parts]
-            biases = [
-                torch.zeros(m.shape[0]) if p.bias is None else p.bias for p, m in zip(parts, matrices, strict=True)
-            ]
-            return Projection(
-                parts, matrices, torch.cat(biases) if any(part.bias is not None for part in parts) else None
-            )
+            own = [_part(part, "bias") for part in parts]
+            biases = [torch.zeros(m.shape[0]) if b is None else b for b, m in zip(own, matrices, strict=True)]
+            return Projection(parts, matrices, torch.cat(biases) if any(b is not None for b in own) else None)
     raise UnsupportedError(f"{type(module).__name__} has no {namings[0][0]}")
 
 

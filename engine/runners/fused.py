@@ -8,32 +8,20 @@ import numpy as np
 import torch
 
 from compute import layer_parts as parts
+from compute import router
 from compute.attention import attention
 from compute.delta_rule import DeltaRule, delta_rule
 from compute.kv_cache import KVCache
 from compute.low_rank import LowRankCalls
-from compute.matrix import project
-from compute.pages import Pages
-from compute.program import Pointer, Program, Stage
-from engine.runners.anatomy import Anatomy, Attention, Layer, Mlp, Normaliser, Projection
+from compute.matrix import operand_floats, project
+from compute.program import Call, Pointer, Program, Stage
+from compute.workspace import Buffer, Workspace
+from engine.runners.anatomy import Anatomy, Attention, Layer, Mixture, Mlp, Normaliser, Projection
 from engine.runners.angles import Angles
 from engine.runners.runner import PackedStep, Runner
 from engine.sequence import Work
 from loaders.adapters import Adapters
 from loaders.weights import Weights
-
-
-class _Buffer(Pointer):
-    """Room for up to `rows` by `width` floats. Each use lays out its own rows from the start."""
-
-    def __init__(self, rows: int, width: int) -> None:
-        super().__init__()
-        self.pages = Pages(4 * rows * width)
-        self._floats = self.pages.bytes.view(torch.float32)
-        self.aim(self._floats)
-
-    def view(self, rows: int, width: int) -> torch.Tensor:
-        return self._floats.as_strided((rows, width), (width, 1))
 
 
 class FusedRunner(Runner):
@@ -54,16 +42,19 @@ class FusedRunner(Runner):
         self._anatomy, self._weights, self.cache, self._shift = anatomy, weights, cache, positions.start
         self._adapters, self._low_rank = adapters, LowRankCalls(max_tokens)
         layers, self._width = anatomy.layers, anatomy.head.inputs
-        mlps = [layer.mlp for layer in layers if isinstance(layer.mlp, Mlp)]
-        self.invariant = anatomy.dense
-
-        wide = max(projection.outputs for projection in [layer.qkv for layer in layers] + [mlp.up for mlp in mlps])
-        inner = max(projection.inputs for projection in [layer.out for layer in layers] + [mlp.down for mlp in mlps])
-        self._stream, self._branch = _Buffer(max_tokens, self._width), _Buffer(max_tokens, self._width)
-        self._wide, self._inner = _Buffer(max_tokens, wide), _Buffer(max_tokens, inner)
-        self._operand = _Buffer(max_tokens, max(inner, self._width) * 5 // 4 + 64)  # fp32, padding and tails
-        self._logits = _Buffer(max_rows, anatomy.head.outputs)
-        self._with_gates = _Buffer(max_tokens, wide)
+        self.invariant = anatomy.wholly_ours
+        self._workspace = Workspace()
+        room = partial(self._workspace.buffer, max_tokens)
+        wide = max(projection.outputs for projection in anatomy.projections)
+        inner = max(projection.inputs for projection in anatomy.projections)
+        self._stream, self._branch, self._routed, self._shared = (room(self._width) for _ in range(4))
+        self._wide, self._with_gates, self._inner = room(wide), room(wide), room(inner)
+        self._operand = room(operand_floats(inner))
+        self._logits = self._workspace.buffer(max_rows, anatomy.head.outputs)
+        mixtures = [layer.mlp for layer in layers if isinstance(layer.mlp, Mixture)]
+        routed = max((mixture.routed for mixture in mixtures), default=0)
+        self._chosen, self._shares = room(2 * routed), room(routed)
+        self._routes = room(routed * max((m.experts.route_floats for m in mixtures), default=0))
         self._spans, self._state_bytes = Pointer(), anatomy.state_bytes
         kinds = {own.rotary for own in anatomy.attentions if own.rotary is not None}
         self._angles = {kind: Angles(anatomy.rotary, kind, positions) for kind in kinds if anatomy.rotary}
@@ -113,16 +104,7 @@ class FusedRunner(Runner):
         return self._logits.view(rows, anatomy.head.outputs)
 
     def release_workspace(self) -> None:
-        for buffer in (
-            self._stream,
-            self._branch,
-            self._wide,
-            self._with_gates,
-            self._inner,
-            self._operand,
-            self._logits,
-        ):
-            buffer.pages.release()
+        self._workspace.release()
 
     def _find_states(self, works: Sequence[Work]) -> None:
         spans, first = [len(works)], 0
@@ -133,7 +115,7 @@ class FusedRunner(Runner):
             first += work.count
         self._spans.aim(torch.tensor(spans))
 
-    def _attend(self, index: int, projection: Projection, x: _Buffer, own: Attention) -> list[Stage]:
+    def _attend(self, index: int, projection: Projection, x: Buffer, own: Attention) -> list[Stage]:
         """From x to the attention's output, in `_inner`."""
         heads, qkv = own.options.heads, self._wide
         queries, keys = heads.queries * heads.key_size, heads.keys * heads.key_size
@@ -155,17 +137,40 @@ class FusedRunner(Runner):
     def _finish(self, layer: Layer) -> list[Stage]:
         stages = self._project(layer.out, self._inner, self._branch) + self._add_branch(layer.after_attention, layer)
         norm, x = self._normalised_stream(layer.before_mlp)
-        stages += norm
-        if isinstance(mlp := layer.mlp, Mlp):
-            gated = mlp.up.outputs == 2 * mlp.down.inputs
-            stages += self._project(mlp.up, x, self._wide)
-            stages.append(
-                parts.activate(parts.Activation(self._wide, self._inner, mlp.down.inputs, gated, *mlp.activation))
-            )
-            stages += self._project(mlp.down, self._inner, self._branch)
-        else:
-            stages.append(partial(self._call_module, mlp, x))
-        return stages + self._add_branch(layer.after_mlp, layer)
+        return stages + norm + self._mlp(layer.mlp, x, self._branch) + self._add_branch(layer.after_mlp, layer)
+
+    def _mlp(self, mlp: Mlp | Mixture | torch.nn.Module, x: Buffer, y: Buffer) -> list[Stage]:
+        if isinstance(mlp, torch.nn.Module):
+            return [partial(self._call_module, mlp, x, y)]
+        if isinstance(mlp, Mixture):
+            return self._mixture(mlp, x, y)
+        gated = mlp.up.outputs == 2 * mlp.down.inputs
+        activation = parts.activate(parts.Activation(self._wide, self._inner, mlp.down.inputs, gated, *mlp.activation))
+        return [*self._project(mlp.up, x, self._wide), activation, *self._project(mlp.down, self._inner, y)]
+
+    def _mixture(self, mixture: Mixture, x: Buffer, y: Buffer) -> list[Stage]:
+        """Matrices come in the model's own order, which is the one that the pager reads ahead in."""
+        if mixture.shared is None:
+            return self._route(mixture, x, y)
+        shared, gate = mixture.shared
+        stages = self._mlp(shared, x, self._shared) + self._route(mixture, x, self._routed)
+        sharing = router.Sharing(y, self._routed, self._shared, x, gate.weight, self._wide, self._width)
+        stages += [router.find_gates(sharing), *self._adapt([(1, gate)], x, self._width, self._wide)]
+        return [*stages, router.add_shared(sharing)]
+
+    def _route(self, mixture: Mixture, x: Buffer, y: Buffer) -> list[Stage]:
+        chosen, shares, routed = self._chosen, self._shares, mixture.routed
+        choice = router.Choice(self._wide, chosen, shares, mixture.router.outputs, routed, mixture.normalised)
+        stages = [*self._project(mixture.router, x, self._wide), router.choose(choice)]
+        if not self._weights.rehearsing:
+            return [*stages, *mixture.experts.compiled().calls(x, y, chosen, shares, self._routes, routed)]
+
+        def rehearse(tokens: int) -> None:
+            numbers = chosen.view(tokens, 2 * routed).view(torch.int64)
+            mixed = mixture.experts(x.view(tokens, self._width), numbers, shares.view(tokens, routed))
+            y.view(tokens, self._width).copy_(mixed)
+
+        return [*stages, rehearse]
 
     def _head(self) -> list[Stage]:
         anatomy = self._anatomy
@@ -176,7 +181,7 @@ class FusedRunner(Runner):
             stages.append(parts.transform_logits(job))
         return stages
 
-    def _normalised_stream(self, norm: Normaliser | None) -> tuple[list[Stage], _Buffer]:
+    def _normalised_stream(self, norm: Normaliser | None) -> tuple[list[Stage], Buffer]:
         stages = _norm(norm, self._stream, self._branch, self._width, range(self._width))
         return stages, self._branch if norm else self._stream
 
@@ -184,44 +189,37 @@ class FusedRunner(Runner):
         residual = parts.Residual(self._stream, self._branch, self._width, layer.residual_factor)
         return [*_norm(norm, self._branch, self._branch, self._width, range(self._width)), parts.add_residual(residual)]
 
-    def _project(self, projection: Projection, x: _Buffer, y: _Buffer) -> list[Stage]:
+    def _project(self, projection: Projection, x: Buffer, y: Buffer) -> list[Stage]:
         if self._weights.rehearsing:
             return [partial(self._rehearse, projection, x, y)]
         matrices = [self._weights.matrices[stored] for stored in projection.matrices]
-        stages: list[Stage] = list(project(matrices, x, self._operand, y, projection.bias))
-        if self._adapters:
-            sizes, deltas = (matrix.outputs for matrix in matrices), map(self._adapters.deltas, projection.modules)
-            stages += self._low_rank(list(zip(sizes, deltas, strict=True)), x, projection.inputs, y)
-        return stages
+        modules = list(zip((matrix.outputs for matrix in matrices), projection.modules, strict=True))
+        return [
+            *project(matrices, x, self._operand, y, projection.bias),
+            *self._adapt(modules, x, projection.inputs, y),
+        ]
 
-    def _rehearse(self, projection: Projection, x: _Buffer, y: _Buffer, tokens: int) -> None:
+    def _adapt(self, modules: list[tuple[int, torch.nn.Module]], x: Buffer, inputs: int, y: Buffer) -> list[Call]:
+        """Adds what adapters do to modules whose outputs, counted beside each, lie side by side in y."""
+        adapters = self._adapters
+        return self._low_rank([(size, adapters.deltas(own)) for size, own in modules], x, inputs, y) if adapters else []
+
+    def _rehearse(self, projection: Projection, x: Buffer, y: Buffer, tokens: int) -> None:
         products = [self._weights.multiply(stored, x.view(tokens, projection.inputs)) for stored in projection.matrices]
         y.view(tokens, projection.outputs).copy_(
             torch.cat(products, 1) + (0 if projection.bias is None else projection.bias)
         )
 
-    def _call_module(self, module: torch.nn.Module, x: _Buffer, tokens: int) -> None:
+    def _call_module(self, module: torch.nn.Module, x: Buffer, y: Buffer, tokens: int) -> None:
         output = module(x.view(tokens, self._width)[None])
-        self._branch.view(tokens, self._width).copy_(
-            (output[0] if isinstance(output, tuple) else output).view(tokens, -1)
-        )
+        y.view(tokens, self._width).copy_((output[0] if isinstance(output, tuple) else output).view(tokens, -1))
 
 
-def _norm(norm: Normaliser | None, source: _Buffer, target: _Buffer, width: int, columns: range) -> list[Stage]:
+def _norm(norm: Normaliser | None, source: Buffer, target: Buffer, width: int, columns: range) -> list[Stage]:
     """A norm that is narrower than its columns applies to each head among them."""
     if norm is None:
         return []
     size = len(norm.weight)
-    job = parts.Norm(
-        source,
-        target,
-        norm.weight,
-        norm.bias,
-        width,
-        columns.start,
-        len(columns) // size,
-        size,
-        norm.centred,
-        norm.epsilon,
-    )
+    runs = columns.start, len(columns) // size, size
+    job = parts.Norm(source, target, norm.weight, norm.bias, width, *runs, norm.centred, norm.epsilon)
     return [parts.normalise(job)]

@@ -64,7 +64,7 @@ def test_architecture_matches_transformers_in_16_bits(tmp_path, model_type, over
     if REAL and (runner == "fused" or model_type in ("cohere", "gpt_neox")):
         assert parts.runner.graphed, parts.findings.passed_over
     if REAL and runner == "fused":
-        assert parts.runner.invariant == parts.findings.anatomy.dense
+        assert parts.runner.invariant == parts.findings.anatomy.wholly_ours
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])

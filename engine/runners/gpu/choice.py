@@ -75,7 +75,8 @@ class FastPaths:
             if graphs:
                 runner.record_graphs(sizes.max_rows)
             steady = check(runner) and bool(self._steady_products)
-            runner.invariant = steady and runner.name == "fused" and bool(findings.anatomy and findings.anatomy.dense)
+            ours = runner.name == "fused" and findings.anatomy is not None and findings.anatomy.wholly_ours
+            runner.invariant = steady and ours
             return runner
 
         for name, make in makers.items():

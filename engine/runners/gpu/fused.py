@@ -96,6 +96,7 @@ class GpuFusedRunner(GraphedRunner):
         if isinstance(mlp := layer.mlp, Mlp):
             inner = activate(self._project(mlp.up, x), *mlp.activation, x.new_empty(len(x), mlp.down.inputs))
             return self._project(mlp.down, inner)
+        assert isinstance(mlp, torch.nn.Module)  # only the CPU tiers compile experts
         output = mlp(x.float()[None])
         branch: torch.Tensor = output[0] if isinstance(output, tuple) else output
         return branch.reshape(1, *x.shape).contiguous()
