@@ -25,6 +25,7 @@ from compute.team import Team, claim
 MAX_HEAD_SIZE = 576
 _SEGMENT = 256  # keys
 _SCORES_STRIDE = 4 * _SEGMENT + 64
+_RUN = 4 * LANES  # scores weighed at once, since each exponential is a long chain of steps
 _LOWEST = -1e30  # a running maximum before any key; finite, so that differences from it are not NaN
 _CACHE_TYPES = (FP32, FP16)
 
@@ -94,8 +95,10 @@ def _append(job: _Job, team: Team) -> None:
             values = keys + 4 * job.key_heads * job.key_size
             target, slot = _keys_address(job, blocks, start + offset, head), (start + offset) % BLOCK
             _save(job.float_type, keys + 4 * head * job.key_size, job.key_size, target + slot * size, BLOCK)
-            target += (BLOCK * job.key_size + slot * padded(job.value_size)) * size
-            _save(job.float_type, values + 4 * head * job.value_size, job.value_size, target, 1)
+            for left in range(0, job.value_size, STRIP):
+                strip = target + ((job.key_size + left) * BLOCK + slot * STRIP) * size
+                source = values + 4 * (head * job.value_size + left)
+                _save(job.float_type, source, min(STRIP, job.value_size - left), strip, 1)
 
 
 @emitted
@@ -128,8 +131,8 @@ def _mix(
             with e.loop(keys, BLOCK) as first:
                 values = e.load(I64, table + first // BLOCK * 8) + key_size * (BLOCK * size)
                 with e.loop((keys - first).at_most(BLOCK)) as slot:
-                    addresses = [values + (slot * width + strip * STRIP) * size for strip in strips]
-                    for address in addresses[:: 4 // size]:
+                    addresses = [values + (strip * BLOCK + slot) * (STRIP * size) for strip in strips]
+                    for address in addresses:
                         e.prefetch(address + width * (BLOCK * size))
                     tile.add(first + slot, [load_floats(e, kind, address, STRIP) for address in addresses])
 
@@ -146,19 +149,21 @@ def _weigh(
     with e.when(softcap.like(0.0) < softcap), e.loop(count, LANES) as key:
         e.store(tanh(e, e.load(FLOATS, scores + key * 4) / softcap) * softcap, scores + key * 4)
 
-    earlier = e.load(F32, state)
-    largest = Variable(earlier.spread())
-    with e.loop(count, LANES) as key:
-        keys = e.constant(WORDS, list(range(LANES))) + key.convert("trunc", I32)
+    floats, words = ir.VectorType(F32, _RUN), ir.VectorType(I32, _RUN)
+    with e.when((first.like(0) < first) | (stop < (count + _RUN - 1 & -_RUN))), e.loop(count, _RUN) as key:
+        keys = e.constant(words, list(range(_RUN))) + key.convert("trunc", I32)
         visible = (keys < stop.convert("trunc", I32)) & (keys.like((first - 1).convert("trunc", I32)) < keys)
-        masked = visible.choose(e.load(FLOATS, scores + key * 4), -math.inf)
-        e.store(masked, scores + key * 4)
-        largest.value = largest.value.at_least(masked)
+        e.store(visible.choose(e.load(floats, scores + key * 4), -math.inf), scores + key * 4)
+
+    earlier = e.load(F32, state)
+    largest = Variable(earlier.spread(_RUN))
+    with e.loop(count, _RUN) as key:
+        largest.value = largest.value.at_least(e.load(floats, scores + key * 4))
     maximum = largest.value.fold(Value.at_least)
 
-    total = Variable(e.constant(FLOATS, 0.0))
-    with e.loop(count, LANES) as key:
-        weights = exp(e, e.load(FLOATS, scores + key * 4) - maximum)
+    total = Variable(e.constant(floats, 0.0))
+    with e.loop(count, _RUN) as key:
+        weights = exp(e, e.load(floats, scores + key * 4) - maximum)
         e.store(weights, scores + key * 4)
         total.value += weights
 

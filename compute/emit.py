@@ -172,9 +172,10 @@ class Emitter:
 
     def finish_first(self, registers: list[Value]) -> None:
         """Have these computed before any later load starts. Left alone, LLVM hoists a tile's loads until it spills."""
-        if LANES == 16:
-            signature = ir.FunctionType(ir.VoidType(), [value.kind for value in registers])
-            self.builder.asm(signature, "", "v," * len(registers) + "~{memory}", [v.raw for v in registers], True)
+        if LANES > 4:
+            parts = [v.pick(range(at, at + LANES)).raw for v in registers for at in range(0, v.kind.count, LANES)]
+            signature = ir.FunctionType(ir.VoidType(), [part.type for part in parts])
+            self.builder.asm(signature, "", "v," * len(parts) + "~{memory}", parts, True)
 
     def fetch_add(self, address: Value, amount: Value) -> Value:
         """Atomically add to a 64-bit counter, and give its earlier value."""

@@ -2,8 +2,8 @@
 
 A block holds BLOCK tokens of every layer. Within it, each layer has for each KV head:
 
-    keys    [key_size, BLOCK]     transposed, so that one vector scores a query against the whole block
-    values  [BLOCK, value_size]   rows padded to whole strips
+    keys    [key_size, BLOCK]        transposed, so that one vector scores a query against the whole block
+    values  [strips, BLOCK, STRIP]   as they are read, since whole rows would fall into a few cache sets
 """
 
 from abc import ABC, abstractmethod
