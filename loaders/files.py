@@ -27,7 +27,7 @@ class WeightFile:
     def __init__(self, path: Path, *, in_memory: bool = False) -> None:
         self.path, self.in_memory = path, in_memory
         self._descriptor = self._open(os.O_RDONLY)
-        self.status = os.fstat(self._descriptor)
+        self._status, self._written = os.fstat(self._descriptor), False
         with warnings.catch_warnings(action="ignore"):  # that the tensor is not writable
             self.bytes = torch.frombuffer(mmap.mmap(self._descriptor, 0, prot=mmap.PROT_READ), dtype=torch.uint8)
         self._direct = self._open_direct()
@@ -35,9 +35,13 @@ class WeightFile:
 
     def check_unchanged(self) -> None:
         """A file that was replaced by renaming still counts as unchanged, since we hold the old one."""
-        now = os.fstat(self._descriptor)
-        wanted_by_writer = self._leased and fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK
-        if wanted_by_writer or (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+        before, now = self._status, os.fstat(self._descriptor)
+        if self._leased and fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
+            # A writer has asked, and may have given up. Had it got in, ctime would tell: no program can set that back.
+            self._written |= not self._renew_lease() or os.fstat(self._descriptor).st_ctime_ns != before.st_ctime_ns
+        self._written |= (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
+        self._status = now
+        if self._written:
             raise CheckpointError(f"{self.path.name} was written to while it was being served: restart to load it")
 
     def mark_in_use(self) -> None:
@@ -110,9 +114,17 @@ class WeightFile:
         try:
             fcntl.fcntl(self._descriptor, fcntl.F_SETSIG, signal.SIGURG)  # ignored, where SIGIO would be fatal
             fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        except OSError:  # not our file, or a file system without leases
+        except OSError:  # not our file, a file system without leases, or a writer that has it open or waits to
             return False
         return True
+
+    def _renew_lease(self) -> bool:
+        """A lease that a writer has asked for runs out, unless it is given up and taken anew."""
+        if not self._take_lease():  # a writer that still waits goes on waiting
+            return False
+        self.admit_writers()
+        self._leased = self._take_lease()
+        return self._leased
 
 
 class Extent(NamedTuple):

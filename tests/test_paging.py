@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import shutil
 import subprocess
@@ -16,6 +17,8 @@ from engine.assembly import assemble
 from engine.request import GenerationError, Request, UnavailableError
 from loaders import stored, weight_cache
 from loaders.budget import Limits
+from loaders.errors import CheckpointError
+from loaders.files import WeightFile
 from loaders.pager import keeping_order
 from loaders.weight_cache import WeightCache
 from tests.servers import wait_for
@@ -118,6 +121,31 @@ def test_a_checkpoint_written_to_while_serving_fails_clearly(llama, tmp_path, st
     assert len({event.text for event in events if not isinstance(event, Exception)}) <= 1
     with pytest.raises(UnavailableError, match="restart"):
         engine.generate([REQUEST])
+
+
+def test_a_writer_that_gives_up_stops_nothing_and_the_next_is_still_seen(llama, start):
+    engine, path = start(llama), llama / "model.safetensors"
+    expected = engine.generate([REQUEST])[0].tokens
+    for _ in range(3):
+        path.chmod(0o600)  # changes its ctime, and none of its bytes
+        engine.generate([REQUEST])
+        with pytest.raises(BlockingIOError):
+            os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+        assert engine.generate([REQUEST])[0].tokens == expected
+    with path.open("r+b"):  # returns once the engine has let go
+        assert "was written to" in engine.failure
+
+
+def test_a_write_that_outwaits_the_lease_and_restores_the_time_is_seen(tmp_path):
+    (path := tmp_path / "weights").write_bytes(b"old")
+    file, times = WeightFile(path), path.stat()
+    fcntl.fcntl(file._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # as the kernel does once a writer has waited long
+    time.sleep(0.02)  # a tick of the file system's clock
+    path.write_bytes(b"new")
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="was written to"):
+            file.check_unchanged()
 
 
 @pytest.mark.parametrize("tier", ["cpu-fp32", "cpu-int8"])
