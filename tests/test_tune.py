@@ -149,6 +149,16 @@ def test_a_resumed_run_gives_the_same_bits_even_after_dying_within_a_checkpoint(
     assert_same_model(whole.output, broken.output)
 
 
+def test_a_resume_that_lacks_memory_suggests_no_option_that_it_would_refuse(llama, tmp_path, monkeypatch):
+    options = options_for(tmp_path, steps=2, checkpoint_every=1)
+    run_until(1, llama, options)
+    with monkeypatch.context() as tight:
+        tight.setattr("training.layout.free_ram", lambda _: 800_000)
+        with pytest.raises(CapacityError, match=r"on cpu: free that much, or start anew with another --output$"):
+            run(llama, options)
+    assert run(llama, options)["losses"][-1]["step"] == 2
+
+
 def test_the_command_resumes_after_a_kill(llama, tmp_path):
     options = options_for(tmp_path, "whole", steps=60, checkpoint_every=5, **_SOME)
     flags = options.model_dump(exclude_unset=True, exclude={"data", "output"}) | {

@@ -54,8 +54,9 @@ class Placement:
 
 
 def place(
-    blocks: Sequence[Block], devices: Sequence[Device], work: Work, active: int | None, checkpointing: bool | None
-) -> Placement:
+    blocks: Sequence[Block], devices: Sequence[Device], work: Work, active: int | None, checkpointing: bool | None,
+    *, resuming: bool = False,
+) -> Placement:  # fmt: skip
     """`blocks` start with the one outside the layers. `active` and `checkpointing` are what the user asked for."""
     runs = _spread(blocks, devices)
     sizes = [{name: size for block in run for name, size in block.groups.items()} for run in runs.values()]
@@ -94,9 +95,10 @@ def place(
     for device, room, smallest in zip(runs, left, least, strict=True):
         if room < smallest * cost:
             remedies = ["--quantize"] * (work.frozen_bytes > 1) + ["a lower --active-parameters"] * (active is not None)
+            remedy = f"try {' or '.join([*remedies, 'a shorter --sequence-length'])}"
             raise CapacityError(
                 f"Tuning needs {in_units(smallest * cost - room + (1 << 20))} more memory on {device.name}: "
-                f"free that much, or try {' or '.join([*remedies, 'a shorter --sequence-length'])}"
+                f"free that much, or {'start anew with another --output' if resuming else remedy}"
             )
     fitting = min(room // cost / sum(groups.values()) for room, groups in zip(left, sizes, strict=True) if groups)
     limits = least if active is not None else _limits(sizes, fitting)

@@ -123,7 +123,8 @@ class Tuner:
             if again:
                 raise CapacityError(f"{type(self.model).__name__} does not support --gradient-checkpointing")
             again = False
-        self.placement = place(measure_blocks(weights, self.groups, options), devices, work, active, again)
+        blocks = measure_blocks(weights, self.groups, options)
+        self.placement = place(blocks, devices, work, active, again, resuming=bool(self._store.state))
         shares = self.placement.shares
         self.active_limit = sum(share.active_limit for share in shares)
         self._device, self._pass_tokens = (
