@@ -1,4 +1,4 @@
-"""The rotation, the placement and the data, none of which needs a model. The devices here are only described."""
+"""The rotation, the placement and the data, without training. The devices here are only described."""
 
 import json
 from collections import Counter
@@ -17,11 +17,11 @@ from loaders.errors import CapacityError
 from loaders.shards import ShardError, Shards
 from tests.gpu.cards import card
 from tests.servers import SMOL
-from tests.tiny import byte_tokenizer
+from tests.tiny import byte_tokenizer, tiny_config
 from tests.tuning import options_for
 from training import examples as examples_module
 from training.examples import IGNORED, Cursor, Encoder, Examples
-from training.layout import find_devices
+from training.layout import find_devices, measure_work
 from training.placement import Block, Device, Work, place
 from training.rotation import Rotation
 
@@ -89,6 +89,26 @@ def test_less_memory_means_fewer_active_then_checkpointing_then_a_refusal():
         place(BLOCKS, [Device("cuda:0", 18 * GIB)], WORK, None, None)
     with pytest.raises(CapacityError, match="largest group's 176,000,000"):
         place(BLOCKS, [Device("cuda:0", 80 * GIB)], WORK, 10**6, None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("llama", {"intermediate_size": 224}),
+        ("mixtral", {"intermediate_size": 224}),
+        ("olmoe", {"intermediate_size": 32, "num_experts": 16, "num_experts_per_tok": 8}),
+        ("qwen2_moe", {"moe_intermediate_size": 32, "num_experts": 16, "num_experts_per_tok": 4}),
+    ],
+)
+def test_the_estimate_for_a_layer_is_a_little_over_what_autograd_keeps(tmp_path, kind, sizes):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(kind, **sizes), experts_implementation="eager")
+    kept = []
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        model.model(torch.randint(200, (1, 32)), use_cache=False)
+    own = {t.untyped_storage() for t in kept} - {weight.untyped_storage() for weight in model.parameters()}
+    layer_bytes = sum(storage.nbytes() for storage in own) / model.config.num_hidden_layers
+    work = measure_work(model, 32, options_for(tmp_path), autocast=False, on_cpu=True)
+    assert layer_bytes < work.layer_bytes < 1.6 * layer_bytes
 
 
 def shards_of(tmp_path, *lines):
