@@ -28,13 +28,12 @@ from engine.speculation.sources import DraftModel, draft_model, free_drafters, s
 from engine.speculation.speculator import Speculator
 from loaders.budget import Limits
 from loaders.errors import CapacityError, CheckpointError, in_units
-from loaders.plan import LEAST_STEP
+from loaders.plan import LEAST_STEP, logit_rows
 from loaders.pooling import Pooling, read_pooling
 from loaders.tiers import LoadedModel, load
 
 log = logging.getLogger("tierserve")
 _RESIDENT_STEP, _PAGED_STEP = 256, 1024  # tokens; a paged pass is dear, so it takes more
-_ROWS = 128  # of logits in a step, where the batch does not need more
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def _on_cpu(settings: Settings, limits: Limits, model: LoadedModel, findings: Fi
     share = max(memory.room, 0) // 12  # for a step's activations, and half as much for its logits
     max_tokens = _PAGED_STEP if pager.total_bytes > memory.room else _RESIDENT_STEP
     max_tokens = max(LEAST_STEP, min(max_tokens, share // memory.step_bytes(1, 0)))
-    max_rows = max(LEAST_STEP, min(max(_ROWS, settings.max_batch), share // 2 // memory.step_bytes(0, 1)))
+    max_rows = logit_rows(settings.max_batch, share // 2 // memory.step_bytes(0, 1))
     max_batch = max(1, min(settings.max_batch, 3 * share // state_bytes)) if state_bytes else settings.max_batch
     step_bytes = memory.step_bytes(max_tokens, max_rows, max_batch)
     blocks = (memory.room - step_bytes - pager.least_bytes) // one_block

@@ -15,14 +15,14 @@ from engine.runners.probe import Findings, RunnerSizes, use_attention
 from engine.runners.runner import Runner
 from engine.sequence import Sequence, Work
 from loaders.errors import CapacityError
-from loaders.plan import LEAST_STEP, gpu_room
+from loaders.plan import LEAST_STEP, gpu_room, logit_rows
 from loaders.tiers import LoadedModel
 
 if TYPE_CHECKING:
     from engine.runners.gpu.choice import FastPaths
 
 log = logging.getLogger("tierserve")
-_STEP, _ROWS = 2048, 128  # tokens and rows of logits in a step, where memory allows
+_STEP = 2048  # tokens, where memory allows
 _LOGIT_COPIES = 5  # a pass's own, a graph's two, and the drawer's two
 _ANGLE_COPIES = 4  # of the rotary table: two kinds, and two more while one is built
 _MARGIN = 256 << 20  # for kernels, graphs and fragments
@@ -65,7 +65,7 @@ class GpuSetup:
         rooms = {gpu.device: gpu_room(gpu.device, settings.gpu_memory) for gpu in self._gpu.gpus}
         share, row_bytes = min(rooms.values()) // 6, _LOGIT_COPIES * 4 * shape.vocabulary
         max_tokens = max(LEAST_STEP, min(_STEP, share // shape.activation_bytes))
-        max_rows = max(LEAST_STEP, min(max(_ROWS, settings.max_batch), share // row_bytes))
+        max_rows = logit_rows(settings.max_batch, share // row_bytes)
         taken = max_tokens * shape.activation_bytes + max_rows * row_bytes + min(_MARGIN, share)
         angles = (
             _ANGLE_COPIES * 4 * BLOCK * max((own.heads.key_size for own in self._findings.attention or ()), default=0)

@@ -19,8 +19,7 @@ from loaders.weights import Weights
 class LazyModel(ABC):
     def __init__(self, source: Source, config: Any, checkpoint: Checkpoint, adapters: Adapters) -> None:
         self.weights, self._files = Weights(), checkpoint.files + adapters.files
-        tensors = {name: LazyTensor.of(self.weights, entry) for name, entry in checkpoint.entries.items()}
-        self.module = build_model(source, config, tensors, dtype=torch.float32, experts_implementation="eager")
+        self.module = build_model(source, config, checkpoint, self.weights)
         adapters.replace_saved(self.module, partial(LazyTensor.of, self.weights))
         with explained("model", source), self.weights.rehearsal():  # finds the matrices, and their order
             self.module(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)

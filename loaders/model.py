@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,11 @@ from typing import Any
 import torch
 import transformers
 
+from loaders.checkpoint import Checkpoint
 from loaders.errors import CheckpointError, LoadError, first_line
+from loaders.lazy import LazyTensor
 from loaders.source import Source
+from loaders.weights import Weights
 
 log = logging.getLogger("tierserve")
 
@@ -51,10 +54,6 @@ def _in_plain_utf8(folder: Path) -> Iterator[Path]:
         yield Path(view)
 
 
-def _options(source: Source) -> dict[str, Any]:
-    return {"trust_remote_code": source.settings.trust_remote_code}
-
-
 def load_config(source: Source) -> Any:
     stated = source.read_json("config.json")
     if quantized := stated.get("quantization_config"):
@@ -62,12 +61,22 @@ def load_config(source: Source) -> Any:
         remedy = "serve the 16-bit original, with --tier cpu-int8 or cpu-int4 for a small one"
         raise CheckpointError(f"{source.name} is already quantised ({method}): {remedy}")
     with explained("config", source), _in_plain_utf8(source.folder) as folder:
-        return transformers.AutoConfig.from_pretrained(folder, **_options(source))
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=source.settings.trust_remote_code)
+
+
+def stated_context(config: Any) -> int | None:
+    """The most tokens that the model is made for."""
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    stated = (getattr(config.get_text_config(), name, None) for name in names)
+    return next((value for value in stated if isinstance(value, int) and value > 0), None)
 
 
 def load_tokenizer(source: Source, config: Any) -> Any:
+    if not source.tokenizer_folder:
+        raise CheckpointError(f"{source.name} has no tokenizer: save the base model's there with save_pretrained")
+    trusted = source.settings.trust_remote_code
     with explained("tokenizer", source), _in_plain_utf8(source.tokenizer_folder) as folder:
-        return transformers.AutoTokenizer.from_pretrained(folder, config=config, **_options(source))
+        return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
 
 
 def _model_class(source: Source, config: Any) -> Any:
@@ -79,8 +88,9 @@ def _model_class(source: Source, config: Any) -> Any:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
-def build_model(source: Source, config: Any, tensors: Mapping[str, torch.Tensor], **options: Any) -> Any:
-    """transformers' loader applies its renames, merges and ties to `tensors`, and makes the unsaved buffers."""
+def build_model(source: Source, config: Any, checkpoint: Checkpoint, weights: Weights) -> Any:
+    """Its matrices stay in their files. transformers' loader renames, merges and ties them, and makes the buffers."""
+    tensors = {name: LazyTensor.of(weights, entry) for name, entry in checkpoint.entries.items()}
     with explained("weights", source), _quiet():
         model_class = _model_class(source, config)
         if model_class.config_class is config.sub_configs.get("text_config"):
@@ -88,12 +98,13 @@ def build_model(source: Source, config: Any, tensors: Mapping[str, torch.Tensor]
         model, report = model_class.from_pretrained(
             None,
             config=config,
-            state_dict=dict(tensors),
+            state_dict=tensors,
+            dtype=torch.float32,
+            experts_implementation="eager",
             generation_config=transformers.GenerationConfig(),
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             use_kernels=False,  # or on a GPU it would download code from the hub, and run it
-            **options,
         )
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - 1} more" if missing[1:] else ""

@@ -20,6 +20,7 @@ from loaders.stored import CHUNK_BYTES
 
 LEAST_CONTEXT = 16 * BLOCK  # tokens of KV without which we do not start
 LEAST_STEP = 32  # tokens
+_ROWS = 128  # of logits in a step, where the batch does not need more
 _LOADING_BYTES = 128 << 20  # the tokenizer, the model's code and compiled kernels, which come after the plan
 GPU_SHARE = 0.85  # of free memory, for weights; the rest is for the KV cache and activations
 LEAST_GPU_BYTES = 384 << 20  # for weights to stream through
@@ -53,6 +54,11 @@ def weight_room(free: int, weight_bytes: int, context_bytes: int) -> int:
 
 def pinned_room(budget: Budget) -> int:
     return max(budget.usable - budget.private - _SERVING_BYTES, 0)
+
+
+def logit_rows(max_batch: int, fitting: int) -> int:
+    """The most rows of logits in a step, where memory holds `fitting`."""
+    return max(LEAST_STEP, min(max(_ROWS, max_batch), fitting))
 
 
 def find_gpus(limit: int | None) -> list[Gpu]:

@@ -15,15 +15,8 @@ from loaders.errors import CheckpointError, first_line
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _SMALL_FILES = (
     *_TOKENIZER_FILES,
-    *(
-        "config.json",
-        "generation_config.json",
-        "adapter_config.json",
-        "special_tokens_map.json",
-        "modules.json",
-        "*_Pooling/config.json",
-        "added_tokens.json",
-    ),
+    *("config.json", "generation_config.json", "adapter_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("modules.json", "*_Pooling/config.json"),
     *("chat_template.*", "additional_chat_templates/*", "model.safetensors.index.json", "pytorch_model.bin.index.json"),
 )
 
@@ -61,16 +54,10 @@ class Source:
             raise CheckpointError(f"{self.name} is an adapter, and needs --base-model: {error}") from error
 
     @property
-    def has_tokenizer(self) -> bool:
-        return any(any(folder.glob(pattern)) for folder in (self.folder, self._root) for pattern in _TOKENIZER_FILES)
-
-    @property
-    def tokenizer_folder(self) -> Path:
+    def tokenizer_folder(self) -> Path | None:
         """A trainer's checkpoint folder often leaves the tokenizer in its parent."""
-        for folder in (self.folder, self._root):
-            if any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-                return folder
-        raise CheckpointError(f"{self.name} has no tokenizer: save the base model's there with save_pretrained")
+        folders = (self.folder, self._root)
+        return next((folder for folder in folders for pattern in _TOKENIZER_FILES if any(folder.glob(pattern))), None)
 
     def read_json(self, name: str, kind: type = dict) -> Any:
         """A small file's settings, or none if it is absent."""

@@ -16,7 +16,7 @@ from loaders.cpu_tier import CpuModel
 from loaders.errors import CapacityError, first_line
 from loaders.gpu_tier import GpuModel
 from loaders.lazy_model import LazyModel
-from loaders.model import load_config, load_tokenizer
+from loaders.model import load_config, load_tokenizer, stated_context
 from loaders.plan import Shape, TierPlan, find_gpus, pinned_room, plan_tiers
 from loaders.source import Source
 
@@ -51,13 +51,8 @@ class LoadedModel:
 
     @property
     def context(self) -> int:
-        """The most tokens that the model is made for."""
-        config = self.module.config.get_text_config()
-        stated = (
-            getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
-        )
-        context = next((value for value in stated if isinstance(value, int) and value > 0), _DEFAULT_CONTEXT)
-        rope = getattr(config, "rope_parameters", None) or {}
+        context = stated_context(self.module.config) or _DEFAULT_CONTEXT
+        rope = getattr(self.module.config.get_text_config(), "rope_parameters", None) or {}
         # Past this length LongRoPE changes the frequencies of every position, which no cache can follow.
         if rope.get("rope_type") == "longrope":
             return min(context, int(rope["original_max_position_embeddings"]))
@@ -79,7 +74,7 @@ def load(settings: Settings, limits: Limits, finish: Callable[[LoadedModel], Ser
     shape = replace(shape, vocabulary=adapters.vocabulary or shape.vocabulary)
     gpus = find_gpus(settings.gpu_memory) if any(tier.startswith("gpu") for tier in settings.tier) else []
     plans = plan_tiers(settings, list(checkpoint.entries.values()), shape, budget, gpus)
-    tokenizer = load_tokenizer(named if named.has_tokenizer else source, config)
+    tokenizer = load_tokenizer(named if named.tokenizer_folder else source, config)
     generation_config = source.read_json("generation_config.json") | named.read_json("generation_config.json")
 
     passed_over: dict[str, str] = {}

@@ -177,6 +177,12 @@ def test_the_command_resumes_after_a_kill(llama, tmp_path):
     assert_same_model(options.output, tmp_path / "o")
 
 
+@pytest.mark.parametrize(("kind", "context"), [("gpt2", "n_positions"), ("mpt", "max_seq_len")])
+def test_sequences_are_cut_to_the_context_that_the_model_states(tmp_path, kind, context):
+    report = run(tiny(tmp_path, kind, **{context: 16}), options_for(tmp_path, steps=1))
+    assert report["moved"] > 0
+
+
 def test_no_other_folder_or_run_is_overwritten(llama, tmp_path):
     before = {path: path.read_bytes() for path in llama.iterdir()}
     with pytest.raises(JobError, match="holds other files"):

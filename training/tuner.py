@@ -12,8 +12,7 @@ from configs.settings import Settings
 from loaders.checkpoint import Checkpoint
 from loaders.errors import CapacityError
 from loaders.jobs import JobError
-from loaders.lazy import LazyTensor
-from loaders.model import build_model, load_config, load_tokenizer
+from loaders.model import build_model, load_config, load_tokenizer, stated_context
 from loaders.shards import Position, Shards
 from loaders.source import Source
 from loaders.weights import Weights
@@ -41,11 +40,10 @@ class Tuner:
         config = load_config(source)
         self.tokenizer = load_tokenizer(source, config)
         self._checkpoint = Checkpoint([source.fetch(name) for name in source.shard_names()])
-        unused = Weights()  # the lazy tensors are only read here, never multiplied by
-        tensors = {name: LazyTensor.of(unused, entry) for name, entry in self._checkpoint.entries.items()}
-        self.model = build_model(source, config, tensors, dtype=torch.float32, experts_implementation="eager")
+        self.model = build_model(source, config, self._checkpoint, Weights())  # its matrices are only ever read
 
-        encoder = Encoder(self.tokenizer, config.get_text_config().vocab_size, sequence_length(config, options))
+        length = min(options.sequence_length, stated_context(config) or options.sequence_length)
+        encoder = Encoder(self.tokenizer, config.get_text_config().vocab_size, length)
         self.encoder, self.examples = encoder, Examples(data, held_out, options.held_out_size, encoder, options.seed)
         count = self.examples.count(options.steps and options.steps * options.batch_size)
         self.steps: int = options.steps or -(-count // options.batch_size)
@@ -127,10 +125,8 @@ class Tuner:
         self.placement = place(blocks, devices, work, active, again, resuming=bool(self._store.state))
         shares = self.placement.shares
         self.active_limit = sum(share.active_limit for share in shares)
-        self._device, self._pass_tokens = (
-            torch.device(shares[0].device),
-            self.placement.micro_batch * self.encoder.length,
-        )
+        self._device = torch.device(shares[0].device)
+        self._pass_tokens = self.placement.micro_batch * self.encoder.length
         self._store.ram_bytes = (shares[0].spare_bytes if on_cpu else free_ram(settings)) * 3 // 4
 
         homes = {block: share.device for share in shares for block in share.blocks}
@@ -165,8 +161,3 @@ class Tuner:
                 loss.backward()
             total += loss.detach()
         return float(total)
-
-
-def sequence_length(config: Any, options: TuneOptions) -> int:
-    stated = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return min(options.sequence_length, stated) if isinstance(stated, int) and stated > 0 else options.sequence_length
