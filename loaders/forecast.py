@@ -16,6 +16,7 @@ from loaders.files import ALIGNMENT, WeightFile
 from loaders.model import load_config
 from loaders.pager import keeping_order
 from loaders.plan import LEAST_CONTEXT, Shape, TierPlan, find_gpus, pinned_room, plan_tiers, weight_room
+from loaders.read_ahead import READERS
 from loaders.source import Source
 from loaders.stored import CHUNK_BYTES
 
@@ -107,13 +108,13 @@ def _memory_rate(size: int) -> float:
     return size / min(_seconds(numbers.sum) for _ in range(5))
 
 
-def _disk_rate(file: WeightFile, readers: int = 4) -> float:
+def _disk_rate(file: WeightFile) -> float:
     size = min(_SAMPLE_BYTES, len(file.bytes))
-    buffers = [Pages(CHUNK_BYTES + 2 * ALIGNMENT).bytes.fill_(0).numpy().data for _ in range(readers)]
+    buffers = [Pages(CHUNK_BYTES + 2 * ALIGNMENT).bytes.fill_(0).numpy().data for _ in range(READERS)]
 
     def read(reader: int) -> None:
-        for offset in range(reader * CHUNK_BYTES, size, readers * CHUNK_BYTES):
+        for offset in range(reader * CHUNK_BYTES, size, READERS * CHUNK_BYTES):
             file.read_uncached(offset, min(CHUNK_BYTES, size - offset), buffers[reader])
 
-    with ThreadPoolExecutor(readers) as pool:
-        return size / min(_seconds(lambda: list(pool.map(read, range(readers)))) for _ in range(2))
+    with ThreadPoolExecutor(READERS) as pool:
+        return size / min(_seconds(lambda: list(pool.map(read, range(READERS)))) for _ in range(2))

@@ -8,7 +8,7 @@ from loaders.files import ALIGNMENT
 from loaders.ring import Ring
 from loaders.stored import Chunk
 
-_READERS = 4
+READERS = 4  # threads
 
 
 class ReadAhead(Ring[Chunk, Future[int]]):
@@ -17,7 +17,7 @@ class ReadAhead(Ring[Chunk, Future[int]]):
         super().__init__(len(chunks), largest + -largest % ALIGNMENT + 2 * ALIGNMENT)
         self.pages = Pages(max(len(chunks), 1) * self.buffer_bytes)
         self._memory = self.pages.bytes.numpy().data
-        self._readers = ThreadPoolExecutor(_READERS, "tierserve-reader")
+        self._readers = ThreadPoolExecutor(READERS, "tierserve-reader")
 
     def resize(self, capacity: int) -> None:
         before = self.capacity

@@ -1,25 +1,23 @@
-"""Streams rows and batches from many data files, without loading them."""
+"""Streams rows from many data files, without loading them."""
 
 import codecs
 import glob
 import json
-import queue
 import re
-import threading
 import zipfile
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from loaders.ahead import ahead
 from loaders.errors import LoadError, first_line
 
-Item = TypeVar("Item")
 LINE_LIMIT = 16 << 20  # bytes
 _SUFFIXES = (".jsonl", ".ndjson", ".npy", ".pt")  # of the files that a folder supplies
 _RUN_ROWS, _RUN_BYTES = 256, 1 << 20  # of rows that are handed between threads together
@@ -234,43 +232,7 @@ def _in_runs(rows: Iterator[Row]) -> Iterator[list[Row]]:
     yield run
 
 
-def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
-    """Has a thread make up to `depth` items before they are asked for. An error comes in its item's place."""
-    made: queue.Queue[tuple[Item] | BaseException | None] = queue.Queue(depth)
-    abandoned = threading.Event()
-
-    def make() -> None:
-        try:
-            for item in items:
-                made.put((item,))
-                if abandoned.is_set():
-                    return
-            made.put(None)
-        except BaseException as error:
-            made.put(error)
-
-    thread = threading.Thread(target=make, name="tierserve-shards", daemon=True)
-    thread.start()
-    try:
-        while (event := made.get()) is not None:
-            if isinstance(event, BaseException):
-                raise event
-            yield event[0]
-    finally:
-        abandoned.set()
-        while not made.empty():  # lets the thread's last put through
-            made.get()
-
-
 def without_padding(tokens: np.ndarray, pad: int | None, end: int | None) -> np.ndarray:
     """Where the tokenizer pads with its end token, one stays at each side that has any."""
     real, kept = np.flatnonzero(tokens != pad), int(pad == end)
     return tokens[max(real[0] - kept, 0) : real[-1] + 1 + kept] if len(real) else tokens[:kept]
-
-
-def padded(rows: Sequence[np.ndarray], fill: int, device: torch.device) -> torch.Tensor:
-    """[rows, longest row] on the device, filled on the right."""
-    batch = torch.full((len(rows), max(map(len, rows))), fill, pin_memory=device.type == "cuda")
-    for target, row in zip(batch.numpy(), rows, strict=True):
-        target[: len(row)] = row
-    return batch.to(device, non_blocking=True)

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from loaders import shards as module
-from loaders.shards import Position, ShardError, Shards, ahead, padded
+from loaders.ahead import ahead
+from loaders.shards import Position, ShardError, Shards
 from tests.servers import wait_for
+from training.examples import padded
 
 
 def values(rows):

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from engine.parameters import Body, Messages, first_problem
 from engine.prompts import Prompts
 from engine.request import RequestError
-from loaders.shards import LINE_LIMIT, Position, Row, ShardError, Shards, ahead, padded, without_padding
+from loaders.ahead import ahead
+from loaders.shards import LINE_LIMIT, Position, Row, ShardError, Shards, without_padding
 from training import conversations
 
 IGNORED = -100  # a target that has no loss
@@ -172,3 +173,11 @@ def as_batch(examples: list[Example], pass_tokens: int, device: torch.device, af
         del waiting[: len(part)]
         parts.append((padded([e.inputs for e in part], 0, device), padded([e.targets for e in part], IGNORED, device)))
     return Batch(parts, sum(int((example.targets != IGNORED).sum()) for example in examples), after)
+
+
+def padded(rows: Sequence[np.ndarray], fill: int, device: torch.device) -> torch.Tensor:
+    """[rows, longest row] on the device, filled on the right."""
+    batch = torch.full((len(rows), max(map(len, rows))), fill, pin_memory=device.type == "cuda")
+    for target, row in zip(batch.numpy(), rows, strict=True):
+        target[: len(row)] = row
+    return batch.to(device, non_blocking=True)

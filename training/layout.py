@@ -1,12 +1,7 @@
-"""Measures a model and the machine for the placement, and makes a model that spans devices run."""
+"""Measures a model and the machine for the placement."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any
-
-import torch
-from torch.utils._pytree import tree_map_only
 
 from configs.settings import Settings
 from loaders.budget import Limits
@@ -14,7 +9,7 @@ from loaders.errors import CapacityError
 from loaders.plan import Shape, find_gpus
 from training.groups import Group, Weight
 from training.options import TuneOptions
-from training.parameters import held_type, read
+from training.parameters import held_type
 from training.placement import Block, Device, Work
 
 _RUNTIME_BYTES = 192 << 20  # kernels, autograd, the data's pool, and what the allocator keeps
@@ -64,26 +59,3 @@ def measure_work(model: Any, length: int, options: TuneOptions, *, autocast: boo
     boundary = 4 * model.get_input_embeddings().weight.shape[-1]
     sizes = (length * token_bytes, length * boundary, length * 12 * shape.vocabulary)
     return Work(*sizes, options.batch_size, 1 if options.quantize else 2, autocast)
-
-
-def connect(model: Any, devices: Mapping[str, str]) -> None:
-    """Moves buffers to their blocks' devices, and has each block fetch its inputs from wherever they are."""
-    for name, module in model.named_modules():
-        block = next((block for block in devices if block and f"{name}.".startswith(f"{block}.")), "")
-        for key, buffer in module.named_buffers(recurse=False):
-            setattr(module, key, read(buffer).to(devices[block]))
-        is_entry = name == block if block else next(module.parameters(recurse=False), None) is not None
-        if is_entry and len(set(devices.values())) > 1:
-            module.register_forward_pre_hook(partial(_fetch, devices[block]), with_kwargs=True)
-    # Checkpointing replays dropout only on the device that a layer's input is on, so that must be the layer's own.
-    for layer, following in pairwise(block for block in devices if block):
-        if devices[layer] != devices[following]:
-            model.get_submodule(layer).register_forward_hook(partial(_send, devices[following]))
-
-
-def _send(device: str, module: torch.nn.Module, arguments: Any, output: Any) -> Any:
-    return _fetch(device, module, output)[0]
-
-
-def _fetch(device: str, module: torch.nn.Module, *arguments: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), arguments)

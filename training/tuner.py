@@ -18,12 +18,13 @@ from loaders.source import Source
 from loaders.weights import Weights
 from training.examples import IGNORED, Batch, Cursor, Encoder, Examples, as_batch
 from training.groups import Group, find_groups, find_weights
-from training.layout import connect, find_devices, free_ram, measure_blocks, measure_work
+from training.layout import find_devices, free_ram, measure_blocks, measure_work
 from training.options import TuneOptions
 from training.parameters import Parameters
 from training.placement import place
 from training.rotation import Rotation, rotations_for_a_round
 from training.schedule import MOMENTUM, default_rate, momentum_for, rate_factor
+from training.spanning import connect
 from training.store import Store
 
 _ROTATE_EVERY = 10
