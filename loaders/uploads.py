@@ -1,28 +1,35 @@
 """Streams weights to a GPU from pinned RAM or from disk, on a stream of its own that overlaps the products."""
 
+import logging
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import torch
 
 from compute.pages import Pages
-from loaders.errors import CapacityError, in_units
+from loaders.errors import in_units
 from loaders.read_ahead import ReadAhead
 from loaders.ring import AHEAD, Ring
 from loaders.stored import Chunk
 
+log = logging.getLogger("tierserve")
 Away: TypeAlias = torch.Tensor | Chunk  # bytes in pinned RAM, or on disk
 _ALIGNMENT = 256
 
 
 def pin(pages: Pages, size: int, device: torch.device) -> None:
     """Lock the first bytes in RAM for as long as the pages live, so that the GPU can read them by itself."""
-    if device.type == "cuda" and size:
-        runtime = torch.cuda.cudart()
-        if runtime.cudaHostRegister(pages.address, size, 1) != runtime.cudaError.success:  # 1: for every device
-            raise CapacityError(f"{in_units(size)} of RAM cannot be pinned: lower --memory")
+    if device.type != "cuda" or not size:
+        return
+    runtime = torch.cuda.cudart()
+    if runtime.cudaHostRegister(pages.address, size, 1) == runtime.cudaError.success:  # 1: for every device
         weakref.finalize(pages, _unpin, pages.bytes, device).atexit = False
+        return
+    log.warning("%s of RAM cannot be pinned, so copies from it to the GPU will be slower", in_units(size))
+    with suppress(RuntimeError):  # CUDA keeps the error for this thread's next kernel, which raises and clears it
+        torch.ones(1, device=device)
 
 
 def _unpin(memory: torch.Tensor, device: torch.device) -> None:

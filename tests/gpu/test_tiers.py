@@ -9,11 +9,13 @@ import torch
 
 from benchmarks.logits import logits_of
 from compute.gpu import attention, product
+from compute.pages import Pages
 from configs.settings import SettingsError, load_settings
 from engine.assembly import assemble
 from engine.request import GenerationError, Request, Sampling
 from loaders.errors import CapacityError
 from loaders.gpu_weights import GpuWeights
+from loaders.uploads import pin
 from tests.architectures import greedy
 from tests.gpu.cards import DEVICE, REAL, card
 from tests.test_adapters import assert_follows, save_adapter
@@ -122,6 +124,24 @@ def test_streamed_weights_give_the_resident_ones_logits(tmp_path, describe, monk
     assert bool(list(tmp_path.glob("offload/weights/*"))) == (dtype is not None)
     if model_type == "llama":  # each streamed byte crosses once in a pass
         assert figures["bytes_uploaded"] - before["bytes_uploaded"] == figures["weight_bytes"] - figures["gpu_bytes"]
+
+
+def test_ram_that_cannot_be_pinned_is_used_as_it_is(monkeypatch, caplog):
+    runtime, kernel = Mock(), Mock(side_effect=RuntimeError("CUDA error: out of memory"))
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch, "ones", kernel)
+    pin(Pages(1 << 20), 1 << 20, torch.device("cuda", 0))
+    assert "1 MiB of RAM cannot be pinned" in caplog.text
+    assert (kernel.call_count, runtime.cudaHostUnregister.call_count) == (1, 0)
+
+
+@pytest.mark.gpu
+def test_the_card_computes_and_copies_after_a_refusal_to_pin(caplog):
+    pages = Pages(1 << 20)
+    for _ in range(2):  # CUDA refuses to pin a range twice
+        pin(pages, 1 << 20, DEVICE)
+    assert "cannot be pinned" in caplog.text
+    assert pages.bytes.fill_(1).to(DEVICE).sum() == 1 << 20
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_neox"])
