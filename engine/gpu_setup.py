@@ -1,9 +1,7 @@
 """Places a probed model on its GPUs, and divides what is left of them between a step and the KV cache."""
 
-import importlib.util
 import logging
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,12 +12,9 @@ from engine.runners.general import GeneralRunner
 from engine.runners.probe import Findings, RunnerSizes, use_attention
 from engine.runners.runner import Runner
 from engine.sequence import Sequence, Work
-from loaders.errors import CapacityError
+from loaders.errors import CapacityError, first_line
 from loaders.plan import LEAST_STEP, gpu_room, logit_rows
 from loaders.tiers import LoadedModel
-
-if TYPE_CHECKING:
-    from engine.runners.gpu.choice import FastPaths
 
 log = logging.getLogger("tierserve")
 _STEP = 2048  # tokens, where memory allows
@@ -35,15 +30,16 @@ class GpuSetup:
         assert model.gpu
         self._settings, self._model, self._gpu, self._findings = settings, model, model.gpu, findings
         self._gpu.place(beside._gpu if beside else None)
-        self._fast: FastPaths | None = None
-        if not importlib.util.find_spec("triton"):
-            log.warning("Triton is not installed, so the GPU's fast paths are off")
-        elif not all(gpu.has_triton for gpu in self._gpu.gpus):
-            log.warning("The GPU's fast paths are off: they need compute capability 8.0")
+        self._fast = None
+        try:
+            if not all(gpu.has_triton for gpu in self._gpu.gpus):
+                raise ImportError("they need an NVIDIA card of compute capability 8.0")
+            from engine.runners.gpu.choice import FastPaths
+        except ImportError as error:  # or Triton is missing, or too old for our kernels
+            findings.passed_over["Triton products"] = first_line(error)
+            log.warning("The GPU's fast paths are off: %s", first_line(error))
         else:
-            from engine.runners.gpu import choice
-
-            self._fast = choice.FastPaths(model, findings)
+            self._fast = FastPaths(model, findings)
         self._paged = bool(self._fast and self._fast.can_page_attention)
 
     def block_bytes(self) -> Counter[torch.device]:

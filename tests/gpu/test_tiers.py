@@ -1,6 +1,7 @@
 """Whole models on the GPU tiers, against transformers."""
 
 import logging
+import sys
 import weakref
 from unittest.mock import Mock
 
@@ -86,6 +87,16 @@ def test_the_libraries_serve_where_triton_cannot(llama, describe, tier):
     parts = served(llama, tier)
     assert (parts.runner.name, parts.drawer.device.type) == ("general", "cpu")
     check_logits(parts, llama, 0.08)
+
+
+def test_a_triton_that_lacks_what_our_kernels_import_gives_way_and_says_so(llama, monkeypatch, caplog):
+    for name in ("engine.runners.gpu.choice", "compute.gpu.launch"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.delattr("triton.language.extra.cuda.gdc_wait")
+    parts = served(llama)
+    assert parts.runner.name == "general"
+    assert "gdc_wait" in parts.findings.passed_over["Triton products"]
+    assert "fast paths are off" in caplog.text
 
 
 def test_a_wrong_fast_path_gives_way_and_says_so(tmp_path, monkeypatch, caplog):
