@@ -92,7 +92,7 @@ def test_the_libraries_serve_where_triton_cannot(llama, describe, tier):
 def test_a_triton_that_lacks_what_our_kernels_import_gives_way_and_says_so(llama, monkeypatch, caplog):
     for name in ("engine.runners.gpu.choice", "compute.gpu.launch"):
         monkeypatch.delitem(sys.modules, name, raising=False)
-    monkeypatch.delattr("triton.language.extra.cuda.gdc_wait")
+    monkeypatch.delattr(sys.modules["triton.language.extra.cuda"], "gdc_wait")
     parts = served(llama)
     assert parts.runner.name == "general"
     assert "gdc_wait" in parts.findings.passed_over["Triton products"]
