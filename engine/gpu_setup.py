@@ -1,9 +1,7 @@
 """Places a probed model on its GPUs, and divides what is left of them between a step and the KV cache."""
 
-import importlib.util
 import logging
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,15 +12,12 @@ from engine.runners.general import GeneralRunner
 from engine.runners.probe import Findings, RunnerSizes, use_attention
 from engine.runners.runner import Runner
 from engine.sequence import Sequence, Work
-from loaders.errors import CapacityError
-from loaders.plan import LEAST_STEP, gpu_room
+from loaders.errors import CapacityError, first_line
+from loaders.plan import LEAST_STEP, gpu_room, logit_rows
 from loaders.tiers import LoadedModel
 
-if TYPE_CHECKING:
-    from engine.runners.gpu.choice import FastPaths
-
 log = logging.getLogger("tierserve")
-_STEP, _ROWS = 2048, 128  # tokens and rows of logits in a step, where memory allows
+_STEP = 2048  # tokens, where memory allows
 _LOGIT_COPIES = 5  # a pass's own, a graph's two, and the drawer's two
 _ANGLE_COPIES = 4  # of the rotary table: two kinds, and two more while one is built
 _MARGIN = 256 << 20  # for kernels, graphs and fragments
@@ -35,15 +30,16 @@ class GpuSetup:
         assert model.gpu
         self._settings, self._model, self._gpu, self._findings = settings, model, model.gpu, findings
         self._gpu.place(beside._gpu if beside else None)
-        self._fast: FastPaths | None = None
-        if not importlib.util.find_spec("triton"):
-            log.warning("Triton is not installed, so the GPU's fast paths are off")
-        elif not all(gpu.has_triton for gpu in self._gpu.gpus):
-            log.warning("The GPU's fast paths are off: they need compute capability 8.0")
+        self._fast = None
+        try:
+            if not all(gpu.has_triton for gpu in self._gpu.gpus):
+                raise ImportError("they need an NVIDIA card of compute capability 8.0")
+            from engine.runners.gpu.choice import FastPaths
+        except ImportError as error:  # or Triton is missing, or too old for our kernels
+            findings.passed_over["Triton products"] = first_line(error)
+            log.warning("The GPU's fast paths are off: %s", first_line(error))
         else:
-            from engine.runners.gpu import choice
-
-            self._fast = choice.FastPaths(model, findings)
+            self._fast = FastPaths(model, findings)
         self._paged = bool(self._fast and self._fast.can_page_attention)
 
     def block_bytes(self) -> Counter[torch.device]:
@@ -65,7 +61,7 @@ class GpuSetup:
         rooms = {gpu.device: gpu_room(gpu.device, settings.gpu_memory) for gpu in self._gpu.gpus}
         share, row_bytes = min(rooms.values()) // 6, _LOGIT_COPIES * 4 * shape.vocabulary
         max_tokens = max(LEAST_STEP, min(_STEP, share // shape.activation_bytes))
-        max_rows = max(LEAST_STEP, min(max(_ROWS, settings.max_batch), share // row_bytes))
+        max_rows = logit_rows(settings.max_batch, share // row_bytes)
         taken = max_tokens * shape.activation_bytes + max_rows * row_bytes + min(_MARGIN, share)
         angles = (
             _ANGLE_COPIES * 4 * BLOCK * max((own.heads.key_size for own in self._findings.attention or ()), default=0)

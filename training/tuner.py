@@ -12,19 +12,19 @@ from configs.settings import Settings
 from loaders.checkpoint import Checkpoint
 from loaders.errors import CapacityError
 from loaders.jobs import JobError
-from loaders.lazy import LazyTensor
-from loaders.model import build_model, load_config, load_tokenizer
+from loaders.model import build_model, load_config, load_tokenizer, stated_context
 from loaders.shards import Position, Shards
 from loaders.source import Source
 from loaders.weights import Weights
 from training.examples import IGNORED, Batch, Cursor, Encoder, Examples, as_batch
 from training.groups import Group, find_groups, find_weights
-from training.layout import connect, find_devices, free_ram, measure_blocks, measure_work
+from training.layout import find_devices, free_ram, measure_blocks, measure_work
 from training.options import TuneOptions
 from training.parameters import Parameters
 from training.placement import place
 from training.rotation import Rotation, rotations_for_a_round
 from training.schedule import MOMENTUM, default_rate, momentum_for, rate_factor
+from training.spanning import connect
 from training.store import Store
 
 _ROTATE_EVERY = 10
@@ -41,11 +41,10 @@ class Tuner:
         config = load_config(source)
         self.tokenizer = load_tokenizer(source, config)
         self._checkpoint = Checkpoint([source.fetch(name) for name in source.shard_names()])
-        unused = Weights()  # the lazy tensors are only read here, never multiplied by
-        tensors = {name: LazyTensor.of(unused, entry) for name, entry in self._checkpoint.entries.items()}
-        self.model = build_model(source, config, tensors, dtype=torch.float32, experts_implementation="eager")
+        self.model = build_model(source, config, self._checkpoint, Weights())  # its matrices are only ever read
 
-        encoder = Encoder(self.tokenizer, config.get_text_config().vocab_size, sequence_length(config, options))
+        length = min(options.sequence_length, stated_context(config) or options.sequence_length)
+        encoder = Encoder(self.tokenizer, config.get_text_config().vocab_size, length)
         self.encoder, self.examples = encoder, Examples(data, held_out, options.held_out_size, encoder, options.seed)
         count = self.examples.count(options.steps and options.steps * options.batch_size)
         self.steps: int = options.steps or -(-count // options.batch_size)
@@ -123,13 +122,12 @@ class Tuner:
             if again:
                 raise CapacityError(f"{type(self.model).__name__} does not support --gradient-checkpointing")
             again = False
-        self.placement = place(measure_blocks(weights, self.groups, options), devices, work, active, again)
+        blocks = measure_blocks(weights, self.groups, options)
+        self.placement = place(blocks, devices, work, active, again, resuming=bool(self._store.state))
         shares = self.placement.shares
         self.active_limit = sum(share.active_limit for share in shares)
-        self._device, self._pass_tokens = (
-            torch.device(shares[0].device),
-            self.placement.micro_batch * self.encoder.length,
-        )
+        self._device = torch.device(shares[0].device)
+        self._pass_tokens = self.placement.micro_batch * self.encoder.length
         self._store.ram_bytes = (shares[0].spare_bytes if on_cpu else free_ram(settings)) * 3 // 4
 
         homes = {block: share.device for share in shares for block in share.blocks}
@@ -164,8 +162,3 @@ class Tuner:
                 loss.backward()
             total += loss.detach()
         return float(total)
-
-
-def sequence_length(config: Any, options: TuneOptions) -> int:
-    stated = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return min(options.sequence_length, stated) if isinstance(stated, int) and stated > 0 else options.sequence_length

@@ -1,6 +1,7 @@
 """Whole models on the GPU tiers, against transformers."""
 
 import logging
+import sys
 import weakref
 from unittest.mock import Mock
 
@@ -9,11 +10,13 @@ import torch
 
 from benchmarks.logits import logits_of
 from compute.gpu import attention, product
+from compute.pages import Pages
 from configs.settings import SettingsError, load_settings
 from engine.assembly import assemble
 from engine.request import GenerationError, Request, Sampling
 from loaders.errors import CapacityError
 from loaders.gpu_weights import GpuWeights
+from loaders.uploads import pin
 from tests.architectures import greedy
 from tests.gpu.cards import DEVICE, REAL, card
 from tests.test_adapters import assert_follows, save_adapter
@@ -86,6 +89,16 @@ def test_the_libraries_serve_where_triton_cannot(llama, describe, tier):
     check_logits(parts, llama, 0.08)
 
 
+def test_a_triton_that_lacks_what_our_kernels_import_gives_way_and_says_so(llama, monkeypatch, caplog):
+    for name in ("engine.runners.gpu.choice", "compute.gpu.launch"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.delattr(sys.modules["triton.language.extra.cuda"], "gdc_wait")
+    parts = served(llama)
+    assert parts.runner.name == "general"
+    assert "gdc_wait" in parts.findings.passed_over["Triton products"]
+    assert "fast paths are off" in caplog.text
+
+
 def test_a_wrong_fast_path_gives_way_and_says_so(tmp_path, monkeypatch, caplog):
     folder = small(tmp_path)
     monkeypatch.setattr("engine.runners.gpu.fused.attention", lambda *given: attention.attention(*given).flip(0))
@@ -122,6 +135,24 @@ def test_streamed_weights_give_the_resident_ones_logits(tmp_path, describe, monk
     assert bool(list(tmp_path.glob("offload/weights/*"))) == (dtype is not None)
     if model_type == "llama":  # each streamed byte crosses once in a pass
         assert figures["bytes_uploaded"] - before["bytes_uploaded"] == figures["weight_bytes"] - figures["gpu_bytes"]
+
+
+def test_ram_that_cannot_be_pinned_is_used_as_it_is(monkeypatch, caplog):
+    runtime, kernel = Mock(), Mock(side_effect=RuntimeError("CUDA error: out of memory"))
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch, "ones", kernel)
+    pin(Pages(1 << 20), 1 << 20, torch.device("cuda", 0))
+    assert "1 MiB of RAM cannot be pinned" in caplog.text
+    assert (kernel.call_count, runtime.cudaHostUnregister.call_count) == (1, 0)
+
+
+@pytest.mark.gpu
+def test_the_card_computes_and_copies_after_a_refusal_to_pin(caplog):
+    pages = Pages(1 << 20)
+    for _ in range(2):  # CUDA refuses to pin a range twice
+        pin(pages, 1 << 20, DEVICE)
+    assert "cannot be pinned" in caplog.text
+    assert pages.bytes.fill_(1).to(DEVICE).sum() == 1 << 20
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_neox"])
