@@ -12,7 +12,7 @@ from compute.program import Call, Kernel, Pointer
 from compute.rows import add_row
 from compute.team import Team, claim
 
-BAND = 64  # inputs summed by themselves before they join the total, which keeps rounding errors small
+BAND = 32  # inputs summed by themselves before they join the total, which keeps rounding errors small
 _FEW_TOKENS = 6  # one tile, up to which the time goes in reading the weights
 _STREAMS = 8  # rows that the processor follows at once without losing speed
 _WIDE, _NARROW = 2048, 128  # outputs in a task, at most
