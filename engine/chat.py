@@ -26,9 +26,7 @@ class Chat:
 
     def __init__(self, tokenizer: Any, prompts: Prompts, grammars: Grammars, vocabulary: Vocabulary) -> None:
         self._prompts, self._grammars, self._vocabulary = prompts, grammars, vocabulary
-        template = tokenizer.chat_template or ""
-        self._source = "\n".join(template.values()) if isinstance(template, dict) else template
-        self._shipped = getattr(tokenizer, "response_template", None)
+        self._source, self._shipped = prompts.template_text, getattr(tokenizer, "response_template", None)
         spellings = tokenizer.convert_ids_to_tokens(sorted(vocabulary.special))
         self._control_tokens = re.compile("|".join(map(re.escape, spellings)))
 
@@ -101,10 +99,9 @@ def _with_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, An
             earlier = f"{plain.pop()['content']}\n" if previous.get("role") == "tool" else ""
             plain.append({"role": "user", "content": f"{earlier}<tool_response>{message['content']}</tool_response>"})
         else:
-            calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
-            plain.append(
-                message | {"content": message["content"] + "".join(f"<tool_call>{c}</tool_call>" for c in calls)}
-            )
+            plain.append(own := dict(message))
+            for call in own.pop("tool_calls", ()):  # or a template that writes calls would write each twice
+                own["content"] += f"<tool_call>{json.dumps(call['function'], ensure_ascii=False)}</tool_call>"
     if tools:  # into the first message, since some templates refuse a system role
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         plain[0] = plain[0] | {"content": f"{_TOOL_INSTRUCTIONS.format(tools=listed)}\n\n{plain[0]['content']}"}

@@ -1,8 +1,10 @@
 """From text or chat messages to token ids."""
 
 import json
+import re
 import threading
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from inspect import signature
 from typing import Any
 
@@ -13,6 +15,9 @@ from engine.request import RequestError
 
 # Tokenising takes over 100 bytes of memory for each character, so hopeless text is refused before it.
 _CHARACTERS_PER_TOKEN, _LEAST_CHARACTER_LIMIT = 16, 1 << 18
+_REFUSALS = (jinja2.TemplateError, TypeError, ValueError, LookupError)
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_QUOTED_WORD = re.compile(r"""(?<![\w\]]\[)["'](\w+)["']""")  # but not a key, as in message["content"]
 
 
 class Prompts:
@@ -25,7 +30,9 @@ class Prompts:
         self._options = {"messages", *tokenizer.SPECIAL_TOKENS_ATTRIBUTES}.union(
             *(signature(f).parameters for f in renderers)
         )
-        self.has_template = bool(tokenizer.chat_template)
+        templates = tokenizer.chat_template or ""
+        self.template_text: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        self.has_template = bool(templates)
 
     def from_text(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         self._check(text, "prompt")
@@ -53,6 +60,7 @@ class Prompts:
         if reserved := self._options.intersection(variables or ()):  # such as a template of the client's own
             raise RequestError(f"{min(reserved)} is not a template variable", "chat_template_kwargs")
         self._check(json.dumps([messages, variables, tools], ensure_ascii=False, default=str), "messages")
+        self.check_roles(messages)
         try:
             with self._lock:
                 tokens: list[int] = self._tokenizer.apply_chat_template(
@@ -65,9 +73,17 @@ class Prompts:
                     tokenizer_kwargs={"verbose": False},
                     **variables or {},
                 )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+        except _REFUSALS as error:
             raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
         return tokens
+
+    def check_roles(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        """Templates drop a message whose role they do not know, or write it as the model has never seen it."""
+        for role in (message["role"] for message in messages if message["role"] not in self._roles):
+            if role.lower() in self._roles:
+                raise RequestError(f"Write the role `{role}` in lower case", "messages")
+            usual = ", ".join(known for known in _USUAL_ROLES if known in self._roles)
+            raise RequestError(f"The model's chat template has no role `{role}`; it has {usual}", "messages")
 
     def offsets(self, text: str, *, add_special_tokens: bool = True) -> list[tuple[int, int, int]]:
         """Each token, with where in the text it starts and stops."""
@@ -81,6 +97,23 @@ class Prompts:
                 return_offsets_mapping=True,
             )
         return [(token, *span) for token, span in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)]
+
+    @cached_property
+    def _roles(self) -> set[str]:
+        """Those that the template names, those with a control token, and the usual ones that it does not drop."""
+        control_tokens = " ".join(self._tokenizer.get_added_vocab())
+        named = {*_QUOTED_WORD.findall(self.template_text), *re.findall(r"<\|(\w+)\|>", control_tokens)}
+        usual = {role for role in _USUAL_ROLES if role in named or not self._drops(role)}
+        return usual | {word for word in named if word.lower() not in usual}  # "User" is there as text to write
+
+    def _drops(self, role: str) -> bool:
+        probe, user = {"role": role, "content": "probe_text"}, {"role": "user", "content": "x"}
+        messages = {"system": [probe, user], "user": [probe]}.get(role, [user, probe])
+        try:
+            with self._lock:
+                return "probe_text" not in self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except _REFUSALS:  # the template will give its own reason
+            return False
 
     def _check(self, text: str, field: str) -> None:
         if len(text) > self._character_limit:

@@ -37,6 +37,13 @@ def test_every_form_of_input_and_both_routes_agree(handler, server):
     assert chat["choices"][0]["message"]["content"] == expected["generated_text"]
 
 
+def test_calls_and_their_results_make_the_prompt_that_they_do_in_a_chat(handler, server):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": "{}"}}]}
+    turns = [{"role": "user", "content": "Is it dry?"}, call, {"role": "tool", "content": "Sleet"}]
+    reply = handler({"messages": turns, "parameters": {"max_new_tokens": 1}})
+    assert reply["input_tokens"] == len(server.ok("/chat_tokenize", messages=turns)["tokenize_response"])
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_stop_is_removed(handler, beams):
     reply = handler({"inputs": QUESTION, "parameters": GREEDY | {"stop": "Pari", "num_beams": beams}})
@@ -58,6 +65,7 @@ def test_a_prompt_is_cut_only_on_request_and_at_its_start(handler):
         ({}, "inputs"),
         ({"inputs": ""}, "inputs"),
         ({"inputs": 5}, "inputs"),
+        ({"messages": [{"role": "User", "content": "x"}]}, "lower case"),
         ({"inputs": "x", "parameters": {"temperature": float("nan")}}, "temperature"),
         ({"inputs": "x", "parameters": {"no_repeat_ngram_size": 2}}, "no_repeat_ngram_size"),
         ({"inputs": "x", "parameters": {"num_beams": 2, "do_sample": True}}, "do_sample"),

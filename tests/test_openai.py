@@ -99,6 +99,7 @@ def test_models(client):
     ("path", "body", "named"),
     [
         ("chat/completions", {}, "messages"),
+        ("chat/completions", {"messages": [{"role": "human", "content": "x"}]}, "messages"),
         (
             "chat/completions",
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},

@@ -3,9 +3,43 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from engine.prompts import Prompts
 from engine.request import Request, RequestError
+from tests.tiny import TEMPLATE, byte_tokenizer
 
 USER = [{"role": "user", "content": "hi"}]
+CHOOSY = """{% for m in messages %}
+{% if m['role'] == 'user' %}{{ 'User' }}: {{ m['content'] }}
+{% elif m['role'] in ['ipython', "Critic", 'assistant'] %}{{ m['content'] }}{% endif %}{% endfor %}"""
+
+
+def rendered(template, role):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template
+    tokenizer.add_tokens(["<|observation|>"])
+    return tokenizer.decode(Prompts(tokenizer, 256).from_messages([*USER, {"role": role, "content": "Sleet"}]))
+
+
+@pytest.mark.parametrize(
+    ("template", "role", "reason"),
+    [
+        (TEMPLATE, "User", "`User` in lower case"),
+        (TEMPLATE, "human", "no role `human`; it has system, user, assistant, tool"),
+        (CHOOSY, "User", "`User` in lower case"),
+        (CHOOSY, "system", "no role `system`; it has user, assistant$"),
+        (CHOOSY, "content", "no role `content`"),
+    ],
+)
+def test_a_role_that_the_template_would_drop_or_garble_is_refused(template, role, reason):
+    with pytest.raises(RequestError, match=reason):
+        rendered(template, role)
+
+
+@pytest.mark.parametrize(
+    ("template", "role"), [(TEMPLATE, "tool"), (TEMPLATE, "observation"), (CHOOSY, "ipython"), (CHOOSY, "Critic")]
+)
+def test_a_model_s_own_roles_are_taken(template, role):
+    assert "Sleet" in rendered(template, role)
 
 
 def test_there_is_exactly_one_bos_on_every_route(llama, start):

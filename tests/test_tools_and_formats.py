@@ -209,6 +209,12 @@ def test_a_template_that_only_mentions_tools_still_gets_them(llama, start):
     assert "Looks up" in engine.vocabulary.decode(engine.chat.prompt(Conversation(messages=ASK, tools=TOOLS)))
 
 
+def test_a_template_that_writes_calls_but_not_tools_gets_each_call_once(llama, start):
+    (llama / "chat_template.jinja").write_text(TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls }}"))
+    engine, call = start(llama), {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "clock"}}]}
+    assert engine.vocabulary.decode(engine.chat.prompt(Conversation(messages=[*ASK, call]))).count("clock") == 1
+
+
 def test_alternatives_that_refine_an_object_keep_its_other_properties(server):
     schema = {"type": "object", "properties": {"kind": {}, "x": {"const": 1}}, "required": ["kind", "x"]}
     schema["anyOf"] = [{"properties": {"kind": {"const": "a"}}}]
