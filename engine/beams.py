@@ -66,12 +66,13 @@ class BeamSearch(Generation):
                 self.writer.add(token, logprob)
             return
 
+        parents = {parent for _, parent in going_on[:width]}
+        for sequence in self.sequences:  # before any fork, so that there are never more states than beams
+            if sequence not in parents:
+                scheduler.remove(sequence)
         self._paths = {}
         for path, parent in going_on[:width]:
             self._paths[scheduler.fork(parent) if parent in self._paths else parent] = path
-        for sequence in self.sequences:
-            if sequence not in self._paths:
-                scheduler.remove(sequence)
         self.sequences = list(self._paths)
         for sequence, path in self._paths.items():
             sequence.append(path.steps[-1][0])

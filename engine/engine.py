@@ -1,6 +1,7 @@
 """The engine as other threads see it. One thread of its own loads the model, and then runs every step."""
 
 import logging
+import math
 import queue
 import secrets
 import threading
@@ -51,6 +52,7 @@ class Engine:
         # Kept apart from the stepper, so that whatever state a fault leaves that in, everyone gets an answer.
         self._unanswered: dict[int, Listener] = {}
         self._tickets = count()
+        self._waiting: dict[Generation, None] = {}  # for a place in the batch, oldest first
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=(ready,), name="tierserve-engine", daemon=True)
         self._thread.start()
@@ -66,7 +68,7 @@ class Engine:
             if len(self._unanswered) + len(tickets) > self.settings.max_queue:
                 raise OverloadedError(f"The queue is full: it holds {self.settings.max_queue} sequences")
             self._unanswered.update(tickets)
-            self._inbox.put(partial(self._admit, generations))
+            self._inbox.put(partial(self._waiting.update, dict.fromkeys(generations)))
         return partial(self._inbox.put, partial(self._cancel, generations, list(tickets)))
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
@@ -84,8 +86,12 @@ class Engine:
 
     def room_after(self, prompt_tokens: int, beams: int = 1) -> int:
         """The longest reply that fits."""
+        scheduler, memory = self.parts.scheduler, self.parts.memory
+        # State was set aside for a batch. That of any further beams comes out of the KV cache.
+        state_bytes = max(0, beams - scheduler.max_batch) * memory.state_bytes if memory else 0
+        capacity = scheduler.pool.capacity - math.ceil(state_bytes / max(self.parts.block_bytes, 1))
         # Beams share their prompt's blocks only until one is preempted, and each may be copying a block.
-        blocks = self.parts.scheduler.pool.capacity // beams - (beams > 1)
+        blocks = max(0, capacity // beams - (beams > 1))
         return min(self.context, blocks * BLOCK) - prompt_tokens
 
     def close(self) -> None:
@@ -183,17 +189,26 @@ class Engine:
         housekeeping = False
         while not self.failure:
             try:
-                self._inbox.get(not (self._stepper.generations or housekeeping), _IDLE_SECONDS)()
+                self._inbox.get(not (self._stepper.generations or self._waiting or housekeeping), _IDLE_SECONDS)()
                 housekeeping = False
             except queue.Empty:
+                self._admit()
                 if self._stepper.generations:
                     self._stepper.step()
                 else:
                     housekeeping = self._stepper.rest()
 
-    def _admit(self, generations: list[Generation]) -> None:
-        for generation in generations:
-            self._stepper.add(generation)
+    def _admit(self) -> None:
+        """A request takes a place for each beam from its start, since a beam keeps its state while it waits."""
+        places = sum(generation.request.beams for generation in self._stepper.generations)
+        while oldest := next(iter(self._waiting), None):
+            if places and places + oldest.request.beams > self.parts.scheduler.max_batch:
+                break
+            del self._waiting[oldest]
+            self._stepper.add(oldest)
+            places += oldest.request.beams
+        if self.parts.memory:
+            self.parts.memory.places = places
 
     def _tell(self, ticket: int, event: Reply | Exception) -> None:
         last = isinstance(event, Exception) or event.finish
@@ -201,6 +216,7 @@ class Engine:
 
     def _cancel(self, generations: list[Generation], tickets: list[int]) -> None:
         for generation, ticket in zip(generations, tickets, strict=True):
+            self._waiting.pop(generation, None)
             self._stepper.remove(generation)
             self._unanswered.pop(ticket, None)
 

@@ -27,7 +27,8 @@ class MemoryKeeper:
     ) -> None:
         """`state_bytes` is what each sequence keeps beside its blocks."""
         self._limits, self._model, self._shape, self._draft = limits, model, shape, draft
-        self._state_bytes = state_bytes
+        self.state_bytes = state_bytes
+        self.places = 0  # sequences that may hold state, whether or not they are in a step
         self._crowding = 0  # rises with each step of many sequences, and falls with each of few
         self.budget = limits.budget()
         self._runtime_bytes = self.budget.private
@@ -36,7 +37,7 @@ class MemoryKeeper:
         self._workspace_bytes = 0
 
     def step_bytes(self, tokens: int, rows: int, sequences: int = 0) -> int:
-        return tokens * self._shape.activation_bytes + rows * 4 * self._shape.vocabulary + sequences * self._state_bytes
+        return tokens * self._shape.activation_bytes + rows * 4 * self._shape.vocabulary + sequences * self.state_bytes
 
     def manage(self, runner: Runner, pool: BlockPool, block_bytes: int, largest_step_bytes: int) -> None:
         self._runner, self._pool, self._block_bytes = runner, pool, block_bytes
@@ -49,7 +50,7 @@ class MemoryKeeper:
         if time.monotonic() - self._measured_at >= _MEASURE_SECONDS:
             self._measure()
 
-        needed = self.step_bytes(tokens, rows, sequences)
+        needed = self.step_bytes(tokens, rows, max(sequences, self.places))
         room = self.room - self._place_draft(sequences, self.room - needed - pool.used * self._block_bytes)
         spare = room - max(needed, self._workspace_bytes) - pool.held * self._block_bytes - pager.total_bytes
         if spare < 0:

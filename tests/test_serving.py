@@ -156,11 +156,12 @@ def test_a_request_that_exhausts_memory_fails_with_a_status_or_an_event_and_the_
 
 @pytest.mark.parametrize("place", ["schedule", "add", "remove"])
 def test_a_dead_engine_fails_its_requests_and_turns_unhealthy(llama, monkeypatch, place):
-    with server_in_a_thread(llama, max_batch=2) as server, ThreadPoolExecutor(8) as threads:
+    places = 2 if place == "schedule" else 8  # only a request that has a place is added or removed
+    with server_in_a_thread(llama, max_batch=places) as server, ThreadPoolExecutor(8) as threads:
         slow_down(monkeypatch, server.engine, 0.02)
         replies = [threads.submit(server.post, "/v1/completions", json=LONG | {"stream": n < 2}) for n in range(6)]
         with send_and_hold(server, LONG):
-            wait_for(lambda: len(server.engine.parts.scheduler.sequences) == 7)
+            wait_for(lambda: (server.requests(), len(server.engine.parts.scheduler.sequences)) == (7, min(places, 7)))
             monkeypatch.setattr(server.engine.parts.scheduler, place, fail_with(SystemError()))
         if place == "add":
             assert server.post("/v1/completions", json=LONG).status_code == 500
