@@ -12,7 +12,7 @@ from starlette.responses import Response
 from engine.parameters import MAX_MESSAGES, Body, Count, SamplingFields, Stops, Text, as_parts, joined, parse_json
 from engine.request import Conversation, Finish, Part, Reply
 from server.formats import Format
-from server.openai_common import request_for
+from server.openai_common import request_for, served_name
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.turns import MAX_TOOLS, Function, call_id, whole_parts
@@ -142,7 +142,7 @@ async def messages(http: HttpRequest, body: MessagesBody) -> Response:
     turn = await run_in_threadpool(engine.chat.turn, body.conversation())
     request = request_for(engine, body, body.model, turn, max_tokens=body.max_tokens, stop=tuple(body.stop_sequences))
     run = Run(http, [request], stream=body.stream)
-    name = request.adapter or engine.parts.model.source.name
+    name = served_name(engine, body.model)
     head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": name}
     if not body.stream:
         [reply] = await run.replies()

@@ -1,4 +1,4 @@
-"""What OpenAI's chat and completion routes share."""
+"""What the /v1 routes share."""
 
 import time
 import uuid
@@ -13,7 +13,6 @@ from engine.parameters import MAX_CHOICES, Body, Count, RepetitionPenalty, Sampl
 from engine.request import Finish, Request, RequestError, Sampling, Turn
 from server.formats import FormatFields
 from server.streams import DONE
-from server.turns import adapter_named
 
 if TYPE_CHECKING:
     from engine.engine import Engine
@@ -38,6 +37,15 @@ TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Prompts = (
     str | Annotated[list[str], Field(fail_fast=True)] | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
 )
+
+
+def adapter_named(engine: "Engine", model: str) -> str | None:
+    """Any name that is not an adapter's means the model itself."""
+    return model if model in engine.adapter_names else None
+
+
+def served_name(engine: "Engine", model: str) -> str:
+    return adapter_named(engine, model) or engine.parts.model.source.name
 
 
 def as_batch(prompts: Prompts) -> list[Any]:
@@ -96,12 +104,15 @@ class OpenAiBody(SamplingFields, FormatFields):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Count | None = None
 
+    def truncated(self, prompt: list[int]) -> list[int]:
+        return prompt[-(self.truncate_prompt_tokens or 0) :]
+
     def request(self, engine: "Engine", turn: Turn, **fields: Any) -> Request:
         return request_for(
             engine,
             self,
             self.model,
-            replace(turn, prompt=turn.prompt[-(self.truncate_prompt_tokens or 0) :]),
+            replace(turn, prompt=self.truncated(turn.prompt)),
             stop=tuple(self.stop),
             keep_stop=self.include_stop_str_in_output,
             stop_tokens=frozenset(self.stop_token_ids),
@@ -116,12 +127,11 @@ class Envelope:
     """The fields around a reply's choices, and its usage. `per_prompt` requests in a row share a prompt."""
 
     def __init__(self, engine: "Engine", body: OpenAiBody, id_prefix: str, kind: str, per_prompt: int) -> None:
-        name = adapter_named(engine, body.model) or engine.parts.model.source.name
         self._head = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": name,
+            "model": served_name(engine, body.model),
         }
         self._with_usage, self._per_prompt = body.stream_options.include_usage, per_prompt
         self._finishes: dict[int, Finish] = {}

@@ -42,7 +42,8 @@ def _requests(engine: "Engine", body: CompletionBody, per_prompt: int) -> list[R
     requests, constraint = [], body.constraint()
     grammar = constraint and engine.grammars.compile(constraint)
     for tokens in each_prompt(engine, body.prompt, per_prompt, add_special_tokens=body.add_special_tokens):
-        limit = max(1, min(_MAX_TOKENS, engine.room_after(len(tokens)))) if body.max_tokens is None else body.max_tokens
+        default = max(1, min(_MAX_TOKENS, engine.room_after(len(body.truncated(tokens)))))
+        limit = default if body.max_tokens is None else body.max_tokens
         scored = body.echo and body.logprobs is not None
         request = body.request(
             engine,

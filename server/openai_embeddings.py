@@ -11,9 +11,8 @@ from starlette.responses import Response
 
 from engine.parameters import Body, Count
 from engine.request import Request, RequestError
-from server.openai_common import Prompts, each_prompt
+from server.openai_common import Prompts, adapter_named, each_prompt, served_name
 from server.service import Run, engine_of
-from server.turns import adapter_named
 from server.wire import json_response, new_router
 
 router = new_router("OpenAI")
@@ -26,7 +25,7 @@ class EmbeddingsBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
 
     def encode(self, numbers: list[float]) -> Any:
-        if not numbers or (self.dimensions or 0) > len(numbers):
+        if (self.dimensions or 0) > len(numbers):
             raise RequestError(f"This model's embeddings have {len(numbers)}", "dimensions")
         if self.dimensions:
             length = math.hypot(*numbers[: self.dimensions]) or 1
@@ -50,5 +49,5 @@ async def embeddings(http: HttpRequest, body: EmbeddingsBody) -> Response:
     )
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, prompts)))
     return json_response(
-        {"object": "list", "data": data, "model": adapter or engine.parts.model.source.name, "usage": usage}
+        {"object": "list", "data": data, "model": served_name(engine, body.model), "usage": usage}
     )

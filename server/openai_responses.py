@@ -14,7 +14,7 @@ from starlette.responses import Response
 from engine.parameters import MAX_MESSAGES, Body, Count, Message, SamplingFields, Text, joined
 from engine.request import Conversation, Finish, Part, Reply, RequestError
 from server.formats import Format
-from server.openai_common import request_for
+from server.openai_common import request_for, served_name
 from server.service import Run, engine_of
 from server.streams import event_stream
 from server.turns import MAX_TOOLS, Function, call_id
@@ -190,7 +190,7 @@ async def responses(http: HttpRequest, body: ResponsesBody) -> Response:
     echoed = body.model_dump(
         include={"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}
     )
-    output = _Output(head | echoed | {"model": request.adapter or engine.parts.model.source.name})
+    output = _Output(head | echoed | {"model": served_name(engine, body.model)})
 
     def translate(_index: int, piece: Reply) -> Iterator[dict[str, Any]]:
         for token in piece.tokens:

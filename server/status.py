@@ -9,8 +9,8 @@ from starlette.responses import RedirectResponse, Response
 
 from engine.parameters import MAX_CHOICES, MAX_STOPS
 from engine.request import SHUTTING_DOWN, UnavailableError
+from server.openai_common import served_name
 from server.service import engine_of, service_of
-from server.turns import adapter_named
 from server.wire import new_router
 
 VERSION = "0.1.0"
@@ -77,10 +77,5 @@ async def models(http: HttpRequest) -> dict[str, Any]:
 async def model(http: HttpRequest, name: str) -> dict[str, Any]:
     """Any name that is not an adapter's stands for the model itself."""
     engine = engine_of(http)
-    identity = {
-        "id": adapter_named(engine, name) or engine.parts.model.source.name,
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "tierserve",
-    }
+    identity = {"id": served_name(engine, name), "object": "model", "created": _STARTED, "owned_by": "tierserve"}
     return identity | {"max_model_len": engine.context}

@@ -3,15 +3,12 @@
 import secrets
 import string
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
 from engine.parameters import Body
 from engine.request import Part, Reply, Turn
-
-if TYPE_CHECKING:
-    from engine.engine import Engine
 
 MAX_TOOLS = 512
 
@@ -32,11 +29,6 @@ class Function(Body):
 def call_id() -> str:
     """Nine letters and digits: Mistral's templates refuse any other form when it comes back."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-
-
-def adapter_named(engine: "Engine", model: str) -> str | None:
-    """Any name that is not an adapter's means the model itself."""
-    return model if model in engine.adapter_names else None
 
 
 def whole_parts(turn: Turn, reply: Reply) -> list[Part]:

@@ -91,6 +91,11 @@ def test_min_tokens_and_best_of(client):
     assert best.text == max(every, key=lambda choice: sum(choice.logprobs.token_logprobs)).text
 
 
+def test_a_truncated_prompt_has_room_for_the_default_reply(server):
+    usage = server.ok("/v1/completions", prompt=[5] * 9000, truncate_prompt_tokens=4, ignore_eos=True)["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (4, 16)
+
+
 def test_models(client):
     assert [model.id for model in client.models.list()] == [SMOL] == [client.models.retrieve(SMOL).id]
 
