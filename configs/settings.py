@@ -80,10 +80,7 @@ class Settings(BaseSettings):
     max_context: int | None = Field(None, ge=2, description="Most tokens in a prompt and its reply together")
     max_batch: int = Field(64, ge=1, le=1024, description="Most sequences in one step")
     max_queue: int = Field(1024, ge=1, description="Most sequences accepted at once")
-    prefix_cache: ByteSize | None = Field(
-        None, description="Most memory for cached prompts; 0 for none. The default is an eighth of the budget"
-    )
-
+    prefix_cache: ByteSize | None = Field(None, description="Most memory for cached prompts; 0 for none")
     prefix_cache_disk: ByteSize = Field(
         ByteSize(0), description="Disk space for keeping cached prompts across restarts"
     )
@@ -109,7 +106,6 @@ class Settings(BaseSettings):
     stall_seconds: int = Field(
         60, ge=1, le=86400, description="How long a client may stop sending its body, or stop reading"
     )
-    keep_alive_seconds: float = Field(10, gt=0, le=3600, description="Time between a stream's keep-alive comments")
     public_metrics: bool = Field(False, description="Let /metrics be read without an API key")
     log_format: Literal["text", "json"] = Field("text", description="text, or json for an object on each line")
     health_route: Route | None = Field(

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from engine.engine import Engine
 
 _MOST_UNREAD = 16_384  # pieces of a stream, beyond what the socket holds
+_KEEP_ALIVE_SECONDS = 10  # well within any proxy's usual timeout
 
 
 class Service:
@@ -39,7 +40,7 @@ class Service:
             self._engine.close()
 
     def check_ready(self) -> None:
-        if self.engine and self.gate.closed:
+        if self.engine and self.gate.closed:  # `engine` raises while loading, and after a failure
             raise UnavailableError(SHUTTING_DOWN)
 
     @property
@@ -81,7 +82,6 @@ class Run:
         self._loop, self._unfinished = asyncio.get_running_loop(), len(requests)
         self._most_unread = _MOST_UNREAD + len(requests)
         self._log, self._overflowed = fields_of(http.scope), False
-        self._keep_alive_seconds = service_of(http).settings.keep_alive_seconds
         owner = hashlib.sha256(http.scope.get("tierserve.key", b"")).hexdigest()
         self._cancel = engine_of(http).submit(
             [replace(request, stream=stream, owner=owner) for request in requests],
@@ -137,6 +137,6 @@ class Run:
 
     async def _tick(self) -> None:
         while not self._watcher.done():
-            await asyncio.sleep(self._keep_alive_seconds)
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
             if self._events.empty():
                 self._events.put_nowait(None)

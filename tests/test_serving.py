@@ -58,7 +58,8 @@ def test_info_docs_and_the_log(server):
 
 
 def test_during_an_endless_prefill_health_answers_and_every_stream_is_kept_alive(llama, monkeypatch):
-    with server_in_a_thread(llama, keep_alive_seconds=0.02) as server:
+    monkeypatch.setattr(service, "_KEEP_ALIVE_SECONDS", 0.02)
+    with server_in_a_thread(llama) as server:
         slow_down(monkeypatch, server.engine, 0, (released := threading.Event()).wait)
         try:
             for path, body in STREAMS.items():
@@ -72,7 +73,8 @@ def test_during_an_endless_prefill_health_answers_and_every_stream_is_kept_alive
 def test_a_stream_is_kept_alive_while_a_tool_call_is_buffered(llama, monkeypatch):
     tool = {"name": "f", "parameters": {"properties": {"a": {"const": "x" * 20}}, "required": ["a"]}}
     body = {"messages": ASK["messages"], "tools": [{"function": tool}], "tool_choice": "required", "stream": True}
-    with server_in_a_thread(llama, keep_alive_seconds=0.05, max_context=2048) as server:
+    monkeypatch.setattr(service, "_KEEP_ALIVE_SECONDS", 0.05)
+    with server_in_a_thread(llama, max_context=2048) as server:
         monkeypatch.setattr("engine.chat._TOOL_INSTRUCTIONS", "")  # the tiny model's context is short
         slow_down(monkeypatch, server.engine, 0.01)
         text = server.post("/v1/chat/completions", json=body).text
