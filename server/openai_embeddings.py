@@ -25,7 +25,7 @@ class EmbeddingsBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
 
     def encode(self, numbers: list[float]) -> Any:
-        if (self.dimensions or 0) > len(numbers):
+        if not numbers or (self.dimensions or 0) > len(numbers):
             raise RequestError(f"This model's embeddings have {len(numbers)}", "dimensions")
         if self.dimensions:
             length = math.hypot(*numbers[: self.dimensions]) or 1
@@ -48,6 +48,4 @@ async def embeddings(http: HttpRequest, body: EmbeddingsBody) -> Response:
         ({"object": "embedding", "index": i, "embedding": body.encode(r.embedding)} for i, r in enumerate(replies)),
     )
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, prompts)))
-    return json_response(
-        {"object": "list", "data": data, "model": served_name(engine, body.model), "usage": usage}
-    )
+    return json_response({"object": "list", "data": data, "model": served_name(engine, body.model), "usage": usage})
