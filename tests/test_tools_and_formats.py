@@ -112,6 +112,17 @@ def test_a_named_tool_is_enforced_streamed_or_not_and_taken_back(client, server)
     assert all(text in seen for text in ("Looks up the weather", call.function.arguments, "Sleet"))
 
 
+@pytest.mark.parametrize(("opening", "called"), [("{", True), ("[", False)])
+def test_tools_beside_a_format_give_a_valid_call_or_a_valid_answer(server, opening, called):
+    bias = {server.ok("/tokenize", prompt=opening)["tokens"][0]: 100}
+    fields = {"messages": ASK, "tools": TOOLS[:1], "guided_json": {"const": [1]}, "logit_bias": bias}
+    message = server.ok("/v1/chat/completions", **fields, temperature=0, max_tokens=60)["choices"][0]["message"]
+    if called:
+        Trip.model_validate_json(message["tool_calls"][0]["function"]["arguments"])
+    else:
+        assert json.loads(message["content"]) == [1]
+
+
 def test_a_template_s_own_tools_and_opened_reasoning(llama, start):
     (llama / "chat_template.jinja").write_text(
         "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}" + TEMPLATE + "<think>"
