@@ -11,9 +11,8 @@ from starlette.responses import Response
 
 from engine.parameters import Body, Count
 from engine.request import Request, RequestError
-from server.openai_common import Prompts, each_prompt
+from server.openai_common import Prompts, adapter_named, each_prompt, served_name
 from server.service import Run, engine_of
-from server.turns import adapter_named
 from server.wire import json_response, new_router
 
 router = new_router("OpenAI")
@@ -49,6 +48,4 @@ async def embeddings(http: HttpRequest, body: EmbeddingsBody) -> Response:
         ({"object": "embedding", "index": i, "embedding": body.encode(r.embedding)} for i, r in enumerate(replies)),
     )
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, prompts)))
-    return json_response(
-        {"object": "list", "data": data, "model": adapter or engine.parts.model.source.name, "usage": usage}
-    )
+    return json_response({"object": "list", "data": data, "model": served_name(engine, body.model), "usage": usage})

@@ -58,7 +58,8 @@ def test_info_docs_and_the_log(server):
 
 
 def test_during_an_endless_prefill_health_answers_and_every_stream_is_kept_alive(llama, monkeypatch):
-    with server_in_a_thread(llama, keep_alive_seconds=0.02) as server:
+    monkeypatch.setattr(service, "_KEEP_ALIVE_SECONDS", 0.02)
+    with server_in_a_thread(llama) as server:
         slow_down(monkeypatch, server.engine, 0, (released := threading.Event()).wait)
         try:
             for path, body in STREAMS.items():
@@ -72,7 +73,8 @@ def test_during_an_endless_prefill_health_answers_and_every_stream_is_kept_alive
 def test_a_stream_is_kept_alive_while_a_tool_call_is_buffered(llama, monkeypatch):
     tool = {"name": "f", "parameters": {"properties": {"a": {"const": "x" * 20}}, "required": ["a"]}}
     body = {"messages": ASK["messages"], "tools": [{"function": tool}], "tool_choice": "required", "stream": True}
-    with server_in_a_thread(llama, keep_alive_seconds=0.05, max_context=2048) as server:
+    monkeypatch.setattr(service, "_KEEP_ALIVE_SECONDS", 0.05)
+    with server_in_a_thread(llama, max_context=2048) as server:
         monkeypatch.setattr("engine.chat._TOOL_INSTRUCTIONS", "")  # the tiny model's context is short
         slow_down(monkeypatch, server.engine, 0.01)
         text = server.post("/v1/chat/completions", json=body).text
@@ -156,11 +158,12 @@ def test_a_request_that_exhausts_memory_fails_with_a_status_or_an_event_and_the_
 
 @pytest.mark.parametrize("place", ["schedule", "add", "remove"])
 def test_a_dead_engine_fails_its_requests_and_turns_unhealthy(llama, monkeypatch, place):
-    with server_in_a_thread(llama, max_batch=2) as server, ThreadPoolExecutor(8) as threads:
+    places = 2 if place == "schedule" else 8  # only a request that has a place is added or removed
+    with server_in_a_thread(llama, max_batch=places) as server, ThreadPoolExecutor(8) as threads:
         slow_down(monkeypatch, server.engine, 0.02)
         replies = [threads.submit(server.post, "/v1/completions", json=LONG | {"stream": n < 2}) for n in range(6)]
         with send_and_hold(server, LONG):
-            wait_for(lambda: len(server.engine.parts.scheduler.sequences) == 7)
+            wait_for(lambda: (server.requests(), len(server.engine.parts.scheduler.sequences)) == (7, min(places, 7)))
             monkeypatch.setattr(server.engine.parts.scheduler, place, fail_with(SystemError()))
         if place == "add":
             assert server.post("/v1/completions", json=LONG).status_code == 500
