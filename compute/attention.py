@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from compute.emit import F32, FLOATS, I32, I64, WORDS, Emitter, Value, Variable, emitted
+from compute.emit import F32, FLOATS, I32, I64, Emitter, Value, Variable, emitted
 from compute.floats import FLOAT_BYTES, FP16, FP32, exp, load_floats, narrow, tanh
 from compute.jit import helper
 from compute.kv_cache import BLOCK, TILE, Heads, KVCache, head_bytes, padded, tile_at, tile_count

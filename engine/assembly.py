@@ -86,9 +86,8 @@ def _assemble(settings: Settings, limits: Limits, model: LoadedModel) -> Assembl
     findings = probe(model.module, model.held.weights, context, model.token_count)
     made = (_on_gpu if model.gpu else _on_cpu)(settings, limits, model, findings, context)
     sizes, cache = made.sizes, made.runner.cache if findings.attention else None
-    scheduler = Scheduler(
-        made.pool, BLOCK, max_batch=made.max_batch, max_tokens=sizes.max_tokens, max_rows=sizes.max_rows
-    )
+    most = {"max_batch": made.max_batch, "max_tokens": sizes.max_tokens, "max_rows": sizes.max_rows}
+    scheduler = Scheduler(made.pool, BLOCK, sharing=made.runner.cache is not None, **most)
     saved = SavedBlocks(settings, model, cache, made.pool) if cache and settings.prefix_cache_disk else None
     if saved:
         scheduler.restore = saved.restore

@@ -2,8 +2,7 @@
 
 import json
 import re
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from engine.grammar import Grammars, json_rule
@@ -13,11 +12,6 @@ from engine.request import Constraint, Conversation, RequestError, Turn
 from engine.response_templates import FINAL_CHANNEL, REASONING_TAGS, own_template
 from engine.text import Vocabulary
 
-_TOOL_INSTRUCTIONS = """You may call these functions:
-<tools>
-{tools}
-</tools>
-To call one, write <tool_call>{{"name": its name, "arguments": a JSON object}}</tool_call>."""
 _TAIL = 64  # tokens of the prompt in which the template may have begun the reply
 
 
@@ -30,23 +24,10 @@ class Chat:
         spellings = tokenizer.convert_ids_to_tokens(sorted(vocabulary.special))
         self._control_tokens = re.compile("|".join(map(re.escape, spellings)))
 
-    @cached_property
-    def _native_tools(self) -> bool:
-        """Whether the template shows tools to the model. Some only mention the word."""
-        function = {"name": "probe_tool", "description": "x", "parameters": {"type": "object", "properties": {}}}
-        try:
-            tokens = self._prompts.from_messages(
-                [{"role": "user", "content": "x"}], tools=[{"type": "function", "function": function}]
-            )
-        except RequestError:
-            return False
-        return "probe_tool" in self._vocabulary.decode(tokens)
-
     def prompt(self, chat: Conversation) -> list[int]:
-        chat = replace(chat, tools=[]) if chat.tool_choice == "none" else chat
         return self._prompts.from_messages(
-            chat.messages if self._native_tools else _with_tools_as_text(chat.messages, chat.tools),
-            tools=chat.tools if self._native_tools else (),
+            chat.messages,
+            tools=() if chat.tool_choice == "none" else chat.tools,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
             variables=chat.variables,
@@ -71,8 +52,9 @@ class Chat:
             grammar = self._grammars.compile(_call_constraint(functions, None if required else chat.constraint))
             return Turn(prompt, partial(EnforcedCallReader, [function["name"] for function in functions]), grammar)
 
-        shipped = self._shipped if self._native_tools or not functions else None
-        template = shipped or own_template(self._source, tools=bool(functions), native_tools=self._native_tools)
+        native = self._prompts.shows_tools
+        shipped = self._shipped if native or not functions else None
+        template = shipped or own_template(self._source, tools=bool(functions), native_tools=native)
         if template is None:
             return Turn(prompt)
         most_calls = 0 if not functions else 1 << 30 if chat.parallel_calls else 1
@@ -89,20 +71,3 @@ def _call_constraint(functions: list[dict[str, Any]], answer: Constraint | None)
     if answer:
         ways, rules = [*ways, "answer"], [*rules, f"answer: {json_rule(answer.value)}"]
     return Constraint("lark", "\n".join([f"start: {' | '.join(ways)}", *rules]), "tools")
-
-
-def _with_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that would drop tools, calls and results without a word."""
-    plain: list[dict[str, Any]] = []
-    for previous, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            earlier = f"{plain.pop()['content']}\n" if previous.get("role") == "tool" else ""
-            plain.append({"role": "user", "content": f"{earlier}<tool_response>{message['content']}</tool_response>"})
-        else:
-            plain.append(own := dict(message))
-            for call in own.pop("tool_calls", ()):  # or a template that writes calls would write each twice
-                own["content"] += f"<tool_call>{json.dumps(call['function'], ensure_ascii=False)}</tool_call>"
-    if tools:  # into the first message, since some templates refuse a system role
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        plain[0] = plain[0] | {"content": f"{_TOOL_INSTRUCTIONS.format(tools=listed)}\n\n{plain[0]['content']}"}
-    return plain

@@ -12,11 +12,13 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine.request import RequestError
+from engine.tool_text import with_tools_as_text
 
 # Tokenising takes over 100 bytes of memory for each character, so hopeless text is refused before it.
 _CHARACTERS_PER_TOKEN, _LEAST_CHARACTER_LIMIT = 16, 1 << 18
 _REFUSALS = (jinja2.TemplateError, TypeError, ValueError, LookupError)
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
+_USER = {"role": "user", "content": "x"}
 _QUOTED_WORD = re.compile(r"""(?<![\w\]]\[)["'](\w+)["']""")  # but not a key, as in message["content"]
 
 
@@ -61,6 +63,8 @@ class Prompts:
             raise RequestError(f"{min(reserved)} is not a template variable", "chat_template_kwargs")
         self._check(json.dumps([messages, variables, tools], ensure_ascii=False, default=str), "messages")
         self.check_roles(messages)
+        if not self.shows_tools:
+            messages, tools = with_tools_as_text(messages, tools), ()
         try:
             with self._lock:
                 tokens: list[int] = self._tokenizer.apply_chat_template(
@@ -99,21 +103,32 @@ class Prompts:
         return [(token, *span) for token, span in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)]
 
     @cached_property
+    def shows_tools(self) -> bool:
+        """Whether the template shows tools to the model. Some only mention the word."""
+        function = {"name": "probe_text", "description": "x", "parameters": {"type": "object", "properties": {}}}
+        return self._shows([_USER], tools=[{"type": "function", "function": function}]) is True
+
+    @cached_property
     def _roles(self) -> set[str]:
         """Those that the template names, those with a control token, and the usual ones that it does not drop."""
         control_tokens = " ".join(self._tokenizer.get_added_vocab())
         named = {*_QUOTED_WORD.findall(self.template_text), *re.findall(r"<\|(\w+)\|>", control_tokens)}
         usual = {role for role in _USUAL_ROLES if role in named or not self._drops(role)}
+        usual |= set() if self.shows_tools else {"tool"}
         return usual | {word for word in named if word.lower() not in usual}  # "User" is there as text to write
 
     def _drops(self, role: str) -> bool:
-        probe, user = {"role": role, "content": "probe_text"}, {"role": "user", "content": "x"}
-        messages = {"system": [probe, user], "user": [probe]}.get(role, [user, probe])
+        probe = {"role": role, "content": "probe_text"}
+        # A template that refuses the role will give its own reason.
+        return self._shows({"system": [probe, _USER], "user": [probe]}.get(role, [_USER, probe])) is False
+
+    def _shows(self, messages: list[dict[str, str]], **options: Any) -> bool | None:
+        """Whether "probe_text" reaches the prompt, or None if the template refuses."""
         try:
             with self._lock:
-                return "probe_text" not in self._tokenizer.apply_chat_template(messages, tokenize=False)
-        except _REFUSALS:  # the template will give its own reason
-            return False
+                return "probe_text" in self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except _REFUSALS:
+            return None
 
     def _check(self, text: str, field: str) -> None:
         if len(text) > self._character_limit:

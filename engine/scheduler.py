@@ -6,6 +6,7 @@ again later, so memory pressure delays requests but never fails them.
 
 import copy
 import hashlib
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -28,8 +29,11 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, block_size: int, *, max_batch: int, max_tokens: int, max_rows: int) -> None:
-        self.pool, self._block_size = pool, block_size
+    def __init__(
+        self, pool: BlockPool, block_size: int, *, max_batch: int, max_tokens: int, max_rows: int, sharing: bool = True
+    ) -> None:
+        """Without `sharing`, blocks only stand for the memory of a cache that the model itself keeps."""
+        self.pool, self._block_size, self._sharing = pool, block_size, sharing
         self.max_batch, self.max_tokens, self.max_rows = max_batch, max_tokens, max_rows  # in one step
         self.sequences: list[Sequence] = []  # oldest first
         self.restore: Callable[[bytes], int | None] = lambda key: None  # a block from a slower cache, by its key
@@ -42,8 +46,14 @@ class Scheduler:
     def fork(self, parent: Sequence) -> Sequence:
         """A twin that shares the parent's blocks until either writes to one."""
         twin = copy.deepcopy(parent)
-        for block in twin.blocks:
-            self.pool.share(block)
+        if self._sharing:
+            for block in twin.blocks:
+                self.pool.share(block)
+        elif self.pool.available >= len(parent.blocks):
+            twin.blocks = array("q", (self.pool.take() for _ in parent.blocks))
+        else:
+            twin.blocks = array("q")
+            self._unload(twin)
         self.sequences.insert(self.sequences.index(parent) + 1, twin)
         return twin
 

@@ -17,6 +17,8 @@ from loaders.weights import Weights
 
 
 class LazyModel(ABC):
+    draft: "LazyModel | None" = None  # a smaller model, whose files are watched and closed with ours
+
     def __init__(self, source: Source, config: Any, checkpoint: Checkpoint, adapters: Adapters) -> None:
         self.weights, self._files = Weights(), checkpoint.files + adapters.files
         self.module = build_model(source, config, checkpoint, self.weights)
@@ -45,10 +47,14 @@ class LazyModel(ABC):
     def check_files(self) -> None:
         for file in (*self._files, *self._cache_files):
             file.check_unchanged()
+        if self.draft:
+            self.draft.check_files()
 
     def close(self) -> None:
         for file in (*self._files, *self._cache_files):
             file.admit_writers()
+        if self.draft:
+            self.draft.close()
 
     def _announce_routed_experts(self) -> None:
         """transformers calls a layer's experts with (hidden states, routed experts, their weights), in rising order."""

@@ -41,3 +41,11 @@ def test_more_beams_than_memory_has_states_for_are_refused(engine):
     engine.parts.memory.state_bytes = engine.parts.scheduler.pool.capacity * engine.parts.block_bytes
     with pytest.raises(RequestError, match="context holds 0"):
         engine.generate([Request(prompt=[5], max_tokens=2, beams=5)])
+
+
+def test_beams_that_each_copy_the_model_s_own_cache_each_take_its_blocks(tmp_path, start, monkeypatch):
+    engine = start(save_tiny(tmp_path, tiny_config("bloom")))
+    scheduler, fork, used = engine.parts.scheduler, engine.parts.scheduler.fork, []
+    monkeypatch.setattr(scheduler, "fork", lambda parent: (fork(parent), used.append(scheduler.pool.used))[0])
+    engine.generate([Request(prompt=random_prompts(40)[0], max_tokens=3, beams=4, ignore_eos=True)])
+    assert (max(used), scheduler.pool.used) == (4 * 3, 0)

@@ -123,6 +123,12 @@ def test_a_checkpoint_written_to_while_serving_fails_clearly(llama, tmp_path, st
         engine.generate([REQUEST])
 
 
+def test_a_draft_model_s_checkpoint_is_watched_too(llama, tmp_path, start):
+    engine = start(llama, speculate=str(draft := save_tiny(tmp_path / "draft", tiny_config("llama"))))
+    with (draft / "model.safetensors").open("r+b"):  # returns once the engine has let go
+        assert "was written to" in engine.failure
+
+
 def test_a_writer_that_gives_up_stops_nothing_and_the_next_is_still_seen(llama, start):
     engine, path = start(llama), llama / "model.safetensors"
     expected = engine.generate([REQUEST])[0].tokens

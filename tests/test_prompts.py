@@ -26,7 +26,7 @@ def rendered(template, role):
         (TEMPLATE, "User", "`User` in lower case"),
         (TEMPLATE, "human", "no role `human`; it has system, user, assistant, tool"),
         (CHOOSY, "User", "`User` in lower case"),
-        (CHOOSY, "system", "no role `system`; it has user, assistant$"),
+        (CHOOSY, "system", "no role `system`; it has user, assistant, tool$"),
         (CHOOSY, "content", "no role `content`"),
     ],
 )

@@ -144,6 +144,14 @@ def test_only_the_assistants_turns_are_learned(tmp_path):
     assert learned(byte_tokenizer(), shards_of(tmp_path, skipping))[0] == ["d<|end|>"]
 
 
+def test_tool_calls_are_learned_as_the_server_writes_them_where_the_template_has_no_tools(tmp_path):
+    call = {"type": "function", "function": {"name": "now", "arguments": "{}"}}
+    line = chat("Time?", None, "noon", "It is noon") | {"tools": [{"type": "function", "function": {"name": "now"}}]}
+    line["messages"][1]["tool_calls"], line["messages"][2]["role"] = [call], "tool"
+    [text], _ = learned(byte_tokenizer(), shards_of(tmp_path, line), length=600)
+    assert text == '<tool_call>{"name": "now", "arguments": {}}</tool_call><|end|>It is noon<|end|>'
+
+
 def test_a_template_that_ends_the_whole_conversation_or_moves_the_system_message(tmp_path):
     closing_once, moving = byte_tokenizer(), byte_tokenizer()
     closing_once.chat_template = (

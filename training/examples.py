@@ -96,8 +96,7 @@ class Encoder:
         def render(some: conversations.Messages, asking: bool) -> list[int]:
             return self._prompts.from_messages(some, add_generation_prompt=asking, tools=tools)
 
-        for role in (message["role"] for message in messages if not message["role"].islower()):
-            raise row.error(f"Write the role `{role}` in lower case, as chat templates expect it")
+        self._prompts.check_roles(messages)  # even those after the last reply, which are never rendered
         if not conversations.learned_turns(messages):
             raise row.error("No message after the first is an `assistant` reply to learn from")
         return list(conversations.sequences(messages, render, self._end, self.length))

@@ -90,7 +90,9 @@ def small_model(
             raise SettingsError(f"--speculate {settings.speculate} keeps its own state")
         if small.context < context:
             raise SettingsError(f"--speculate {settings.speculate} needs --max-context {small.context} or less")
-        return finish(small, found)
+        made = finish(small, found)
+        model.held.draft = small.held
+        return made
 
     own = {"model": settings.speculate, "tier": [tier], "revision": None, "subfolder": "", "adapters": []}
     return load(settings.model_copy(update=own), limits, checked)

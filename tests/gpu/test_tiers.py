@@ -103,7 +103,9 @@ def test_a_wrong_fast_path_gives_way_and_says_so(tmp_path, monkeypatch, caplog):
     folder = small(tmp_path)
     monkeypatch.setattr("engine.runners.gpu.fused.attention", lambda *given: attention.attention(*given).flip(0))
     assert served(folder).runner.name == "packed"
-    monkeypatch.setattr(product, "added", lambda sums: sums[0] * 1.01)
+    monkeypatch.setattr(
+        product, "added", lambda sums: sums.sum(0) + (torch.arange(sums.shape[1]) == 99)[:, None].to(sums)
+    )
     with caplog.at_level(logging.WARNING):
         parts = served(folder)
     assert parts.runner.name == "general"

@@ -1,6 +1,7 @@
 """Start-up checks of each GPU fast path against the plain one, on this card and this model."""
 
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,12 +71,17 @@ class RunnerCheck:
         decoded = runner.run([Work(sequence, length - rows, length, rows)]).clone()
         prefilled = runner.run([Work(sequence, 0, length, rows)])
         for found in (decoded, prefilled):
-            _require_close(found, self._expected, 0.1)
+            # By the middle row, since rounding can send a token to another expert.
+            _require_close(found, self._expected, 0.1, torch.median)
         return decoded.equal(prefilled)
 
 
-def _require_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    """By the middle row, since rounding can send a token to another expert."""
+def _require_close(
+    found: torch.Tensor,
+    expected: torch.Tensor,
+    tolerance: float,
+    judge: Callable[[torch.Tensor], torch.Tensor] = torch.max,
+) -> None:
     errors = (found - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-20)
-    if not (error := float(errors.median())) <= tolerance:
+    if not (error := float(judge(errors))) <= tolerance:
         raise UnsupportedError(f"its results come out {error:.1e} away from the plain path's")

@@ -20,6 +20,7 @@ from engine.runners.gpu.checks import RunnerCheck, check_drawer, check_products
 from engine.runners.gpu.fused import GpuFusedRunner
 from engine.runners.gpu.graphed import GraphedRunner
 from engine.runners.gpu.packed import GpuPackedRunner
+from engine.runners.packed import UnsupportedError
 from engine.runners.probe import Findings, RunnerSizes, use_attention
 from engine.sequence import Sequence, Work
 from loaders.errors import LoadError, first_line
@@ -39,13 +40,13 @@ class FastPaths:
         self._steady_products = self._tried("Triton products", partial(check_products, self._gpu))
         if self._steady_products is not None:
             self._gpu.multiply_by(product)
+        possible = self._steady_products is not None and bool(findings.attention)
+        self.can_page_attention = possible and bool(self._tried("paged attention", self._heads_fit))
 
-    @property
-    def can_page_attention(self) -> bool:
-        layers = self._findings.attention
-        return (
-            self._steady_products is not None and bool(layers) and all(fits_kernels(own.heads) for own in layers or ())
-        )
+    def _heads_fit(self) -> bool:
+        if not all(map(fits_kernels, self._findings.heads)):
+            raise UnsupportedError("its heads are too large for our kernel")
+        return True
 
     def drawer(self) -> GpuDrawer | None:
         def checked() -> GpuDrawer:
@@ -85,9 +86,8 @@ class FastPaths:
                     module.set_experts_implementation("eager")
                 if gpu.home.type == "cuda" and len(gpu.gpus) == 1 and not gpu.paging:
                     runner = self._tried("CUDA graphs", partial(checked, make, graphs=True)) or runner
-                if gpu.home.type == "cuda" and not gpu.paging:
-                    _warm_up(runner, sizes)
-                return runner
+                if gpu.home.type != "cuda" or gpu.paging or self._tried(name, partial(_warms_up, runner, sizes)):
+                    return runner
         return None
 
     def _group_experts(self) -> bool:
@@ -116,9 +116,10 @@ class FastPaths:
             return None
 
 
-def _warm_up(runner: GraphedRunner, sizes: RunnerSizes) -> None:
+def _warms_up(runner: GraphedRunner, sizes: RunnerSizes) -> bool:
     """A step of each size, so that no request waits for a kernel to be compiled."""
     for power in range(min(sizes.max_tokens, sizes.context).bit_length()):
         sequence = Sequence([0] * (count := 1 << power))
         sequence.blocks = array("q", range(-(-count // BLOCK)))
         runner.run([Work(sequence, 0, count, min(count, sizes.max_rows))])
+    return True
