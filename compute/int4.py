@@ -16,7 +16,7 @@ import torch
 from llvmlite import ir
 
 from compute.emit import FLOATS, I8, I16, WORDS, Emitter, Value, Variable, emitted
-from compute.panel_shape import MOST_STEPS, PANEL, STEP_BYTES, STRIP_WORDS, in_registers
+from compute.panel_shape import INT8_OFFSET, MOST_STEPS, PANEL, STEP_BYTES, STRIP_WORDS, in_registers
 from compute.program import Address, Kernel, Program
 from compute.target import FEATURES, LANES
 from compute.team import Team, claim
@@ -27,7 +27,7 @@ _LEVELS = (*(-level for level in reversed(_POSITIVE)), *_POSITIVE)
 _REACH = 3.015
 
 _BYTES, _HALVES = ir.VectorType(I8, 64), ir.VectorType(I16, 32)
-_TABLE = [level ^ -128 for parity in (0, 1) for level in _LEVELS[parity::2]]  # stored plus 128, as int8 weights are
+_TABLE = [level ^ -INT8_OFFSET for parity in (0, 1) for level in _LEVELS[parity::2]]
 
 
 class Decoder:
@@ -59,8 +59,9 @@ class Decoder:
                 table = e.constant(ir.VectorType(I8, 32), levels * 2)
                 return in_registers(32, partial(e.call, "llvm.x86.avx2.pshuf.b", table.kind, table), codes & 15)
             half = len(levels) // 2
-            bit = (parities if half == 16 else codes) & half
-            return (bit < 1).choose(among(levels[:half]), among(levels[half:]))
+            # A blend goes by the sign, so the bit is moved there.
+            bits = (parities if half == 16 else codes).view(_HALVES) << 8 - half.bit_length()
+            return (bits.view(_BYTES) < 0).choose(among(levels[half:]), among(levels[:half]))
 
         return among(_TABLE)
 

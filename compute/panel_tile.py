@@ -13,16 +13,15 @@ from compute.emit import F32, I8, I16, I32, Emitter, Value, Variable, emitted
 from compute.floats import widen_half
 from compute.int4 import Decoder
 from compute.outer_tile import STRIP, STRIP_FLOATS, TILE_STRIPS
-from compute.panel_shape import HAS_BF16, OPERAND_TAIL, STEP_BYTES, STRIP_WORDS, in_registers
+from compute.panel_shape import HAS_BF16, HAS_VNNI, OPERAND_TAIL, STEP_BYTES, STRIP_WORDS, in_registers
 from compute.target import FEATURES, LANES
 
 TILE_TOKENS = 6 if LANES == 16 else 4 if LANES == 8 else 2
 INT4_TOKENS = min(4, TILE_TOKENS)  # that leave registers for decoding int4 in the same loop
-_HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 
 
 def _add_int8(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
-    """Weights are stored plus 128, as VNNI needs. Elsewhere that is undone here, with the same exact result."""
+    """Every way gives the same exact result."""
 
     def as_bytes(words: Value) -> Value:
         return words.view(ir.VectorType(I8, 4 * words.kind.count))
@@ -32,17 +31,17 @@ def _add_int8(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
 
     def with_avx2(sums: Value, weights: Value, x: Value) -> Value:
         # Moving each weight's sign to x keeps a pair of products within 16 bits.
-        signed, pairs = as_bytes(weights) ^ -128, ir.VectorType(I16, 16)
+        signed, pairs = as_bytes(weights), ir.VectorType(I16, 16)
         magnitudes, moved = (e.call("llvm.x86.avx2.psign.b", signed.kind, v, signed) for v in (signed, as_bytes(x)))
         products = e.call("llvm.x86.avx2.pmadd.ub.sw", pairs, magnitudes, moved)
         return sums + e.call("llvm.x86.avx2.pmadd.wd", sums.kind, products, products.like(1))
 
-    if _HAS_VNNI:
+    if HAS_VNNI:
         return in_registers(LANES, with_vnni, sums, weights, x)
     if "avx2" in FEATURES:
         return in_registers(8, with_avx2, sums, weights, x)
     wide = ir.VectorType(I32, 4 * STRIP)
-    products = (as_bytes(weights) ^ -128).convert("sext", wide) * as_bytes(x).convert("sext", wide)
+    products = as_bytes(weights).convert("sext", wide) * as_bytes(x).convert("sext", wide)
     return sum((products.pick(range(first, 4 * STRIP, 4)) for first in range(4)), sums)
 
 
@@ -75,9 +74,9 @@ class _Block(NamedTuple):
 class _Tile:
     """A few tokens by a few strips of a block, summed in registers."""
 
-    def __init__(self, e: Emitter, block: _Block, tokens: list[Value], left: Value, fetched: Variable) -> None:
+    def __init__(self, e: Emitter, block: _Block, tokens: list[Value], strips: list[Value], fetched: Variable) -> None:
         self._e, self._block, self._tokens, self._fetched = e, block, tokens, fetched
-        self.strips = [left + 4 * STRIP * strip for strip in range(TILE_STRIPS)]  # in bytes
+        self.strips = strips  # each one's place in a step, in bytes
         self.rows = [block.x + token * (block.x_bytes + OPERAND_TAIL) for token in tokens]
 
     def start(self, firsts: list[Value]) -> None:
@@ -85,9 +84,9 @@ class _Tile:
 
     def prefetch(self, steps: int = 1) -> None:
         pace = self._block.pace * steps
-        for line in range(TILE_STRIPS):
+        for line in range(len(self.strips)):
             self._e.prefetch(self._fetched.value + pace * line)
-        self._fetched.value += pace * TILE_STRIPS
+        self._fetched.value += pace * len(self.strips)
 
     def load(self, words: Value, step: Value) -> list[Value]:
         return [self._e.load(STRIP_WORDS, words + step * STEP_BYTES + strip) for strip in self.strips]
@@ -111,14 +110,16 @@ class _Tile:
                 e.store(value if scaled else value + total.value, block.target + token * block.target_stride + strip)
 
 
-def _over_tiles(*, integers: bool, most_tokens: int = TILE_TOKENS) -> Callable[[Any], Callable[..., Any]]:
+def _over_tiles(
+    *, integers: bool, most_tokens: int = TILE_TOKENS, most_sums: int = TILE_TOKENS
+) -> Callable[[Any], Callable[..., Any]]:
     """Makes a tile's loop over the steps into a function that kernels call with a `_Block`'s fields."""
 
     def decorate(sum_steps: Callable[[Emitter, _Block, _Tile], None]) -> Callable[..., Any]:
         def cover(e: Emitter, *fields: Value) -> None:
             block = _Block(*fields)
-            for tile in _tiles(e, block, most_tokens):
-                offsets = [e.load(I32, row + block.x_bytes + 4) * int(_HAS_VNNI) for row in tile.rows]
+            for tile in _tiles(e, block, most_tokens, most_sums):
+                offsets = [e.load(I32, row + block.x_bytes + 4) * int(HAS_VNNI) for row in tile.rows]
                 tile.start(offsets if integers else [e.constant(F32, 0.0)] * len(offsets))
                 sum_steps(e, block, tile)
                 tile.finish(scaled=integers)
@@ -128,11 +129,15 @@ def _over_tiles(*, integers: bool, most_tokens: int = TILE_TOKENS) -> Callable[[
     return decorate
 
 
-def _tiles(e: Emitter, block: _Block, most_tokens: int) -> Iterator[_Tile]:
+def _tiles(e: Emitter, block: _Block, most_tokens: int, most_sums: int) -> Iterator[_Tile]:
     fetched = Variable(block.ahead)
-    with e.loop(block.tokens, TILE_TOKENS) as first, e.loop(STEP_BYTES, 4 * STRIP * TILE_STRIPS) as left:
+    with e.loop(block.tokens, TILE_TOKENS) as first:
         for count in e.cases((block.tokens - first).at_most(TILE_TOKENS), range(1, most_tokens + 1)):
-            yield _Tile(e, block, [first + token for token in range(count)], left, fetched)
+            # Fewer tokens take more strips, or each sum would wait for its own last addition.
+            width = 4 * STRIP * max(n for n in (1, 2, 4) if n <= TILE_STRIPS or n * count <= most_sums)
+            with e.loop(STEP_BYTES, width) as left:
+                strips = [left + at for at in range(0, width, 4 * STRIP)]
+                yield _Tile(e, block, [first + token for token in range(count)], strips, fetched)
 
 
 @_over_tiles(integers=True)
@@ -142,7 +147,7 @@ def add_int8_block(e: Emitter, block: _Block, tile: _Tile) -> None:
         tile.add(_add_int8, tile.load(block.words, step), step)
 
 
-@_over_tiles(integers=True, most_tokens=INT4_TOKENS)
+@_over_tiles(integers=True, most_tokens=INT4_TOKENS, most_sums=1)
 def add_int4_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     decoders = [Decoder(e) for _ in tile.strips]
     with e.loop(block.steps >> 1) as pair:

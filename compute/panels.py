@@ -17,9 +17,20 @@ from compute.floats import BF16
 from compute.jit import helper
 from compute.matrix import Format, Preparation, Product
 from compute.memory import clear_bytes, copy_bytes, integer_at, scratch
+from compute.outer_tile import STRIP, TILE_STRIPS
 from compute.packed12 import PACKED12, pack, unpack_row
 from compute.panel_operand import prepare_words
-from compute.panel_shape import EXACTLY, MOST_STEPS, OPERAND_TAIL, PANEL, STEP_BYTES, WITH_BF16, WITH_INT8, block_shape
+from compute.panel_shape import (
+    EXACTLY,
+    INT8_OFFSET,
+    MOST_STEPS,
+    OPERAND_TAIL,
+    PANEL,
+    STEP_BYTES,
+    WITH_BF16,
+    WITH_INT8,
+    block_shape,
+)
 from compute.panel_tile import INT4_TOKENS, TILE_TOKENS
 from compute.program import Call, Kernel, Pointer, Program
 from compute.target import LANES
@@ -28,6 +39,7 @@ from compute.team import Team, claim
 INT8, INT4 = PACKED12 + 1, PACKED12 + 2
 _TOKENS = 258  # summed together; whole tiles
 _AHEAD = 4096  # bytes that a lone pass prefetches ahead of its reads
+_IN_ORDER = TILE_STRIPS * STRIP == PANEL  # whether every tile spans its block, and so reads it from start to end
 _sums_scratch, _bias_scratch = scratch(_TOKENS * STEP_BYTES), scratch(STEP_BYTES)
 _block_scratch = scratch(MOST_STEPS * STEP_BYTES)
 
@@ -50,12 +62,13 @@ def _multiply_panel(
     pace = (block_bytes - 1) // (passes * steps * 4) + 1
     for number in range(blocks):
         words = weights + (panel * blocks + number) * block_bytes
-        ahead, scales = words + (_AHEAD if passes == 1 else max(block_bytes, _AHEAD)), words + words_bytes
+        ahead, scales = words + (_AHEAD if passes == 1 and _IN_ORDER else max(block_bytes, _AHEAD)), words + words_bytes
         if encoding == PACKED12:
-            # One token's tile is over so soon that prefetches spread over it would be dropped.
-            ahead, unpacking = (words + _AHEAD, 48) if tokens == 1 else (ahead, pace)
+            # One token's wide tile is over so soon that prefetches spread over it would be dropped.
+            brief = tokens == 1 and _IN_ORDER
+            ahead, unpacking = (words + _AHEAD, 48) if brief else (ahead, pace)
             ahead = unpack_row(weights, all_blocks, inputs * PANEL, panel * blocks + number, spare, ahead, unpacking)
-            words, pace = spare, 0 if tokens == 1 else pace
+            words, pace = spare, 0 if brief else pace
         elif expanded:
             words, ahead = spare, int4.expand(words, spare, steps, ahead, pace)
         x = integer_at(job.operand) + (number * all_tokens + token) * (x_bytes + OPERAND_TAIL)
@@ -146,7 +159,7 @@ def encode_bf16(weights: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 def encode_int8(weights: torch.Tensor) -> tuple[torch.Tensor, int]:
     words, scales = _as_blocks(weights, WITH_INT8)
-    return _with_scales((words.view(torch.uint8) ^ 0x80).view(torch.int32), scales), INT8
+    return _with_scales((words.view(torch.uint8) ^ INT8_OFFSET).view(torch.int32), scales), INT8
 
 
 def encode_int4(weights: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -8,7 +8,7 @@ import torch
 
 from compute import panels
 from compute.matrix import Format, Matrix
-from compute.panel_shape import EXACTLY, HAS_BF16, PANEL, WITH_BF16, WITH_INT8
+from compute.panel_shape import EXACTLY, HAS_BF16, INT8_OFFSET, PANEL, WITH_BF16, WITH_INT8
 from compute.target import LANES
 from configs.settings import Settings, Tier
 from loaders.checkpoint import Header
@@ -75,7 +75,7 @@ class Repacker:
         self.name = "lossless 12-bit" if self.lossless else tier.removeprefix("cpu-")
         self.size = int(sum(s.shape[0] * s.shape[1] * recipe.bits / 8 for s, recipe in self._recipes.items()))
         names = [f"{stored.piece_name(rows)} {self._recipes[stored].name}" for stored, rows in self._pieces]
-        identity = [f"{_LAYOUT_VERSION} {LANES}", *identity, *names]
+        identity = [f"{_LAYOUT_VERSION} {LANES} {INT8_OFFSET}", *identity, *names]
         self._cache = WeightCache(self._folder, settings.offload_size, identity)
 
     def from_cache(self) -> Repacked | None:
