@@ -35,7 +35,8 @@ def _spin(e: Emitter, zeros: Value, kind: Value) -> None:
         weights, x = e.load(STRIP_WORDS if products > 1 else STRIP_FLOATS, zeros), e.load(STRIP_WORDS, zeros + 64)
         with e.loop(_ROUNDS):
             for total in sums:
-                total.value = add(e, total.value, weights, x)
+                # Without VNNI, a product of two constants would be taken out of the loop.
+                total.value = add(e, total.value, weights, total.value if sum_type == STRIP_WORDS else x)
         for place, total in enumerate(sums):
             e.store(total.value, zeros + 64 * place)
 

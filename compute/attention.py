@@ -110,7 +110,7 @@ def _score(
     for kind in e.cases(float_type, _CACHE_TYPES):
         step = BLOCK * FLOAT_BYTES[kind]
         stride = scores.like(_SCORES_STRIDE)
-        for tile, strips in outer_tiles(e, queries, key_size * 4, rows, scores, stride, blocks, "write"):
+        for tile, strips in outer_tiles(e, queries, key_size * 4, rows, scores, stride, blocks, adding=False):
             starts = [e.load(I64, table + strip * 8) for strip in strips]
             with e.loop(key_size) as k:
                 for start in starts:
@@ -127,7 +127,7 @@ def _mix(
     for kind in e.cases(float_type, _CACHE_TYPES):
         size = FLOAT_BYTES[kind]
         stride = weights.like(_SCORES_STRIDE)
-        for tile, strips in outer_tiles(e, weights, stride, rows, sums, width * 4, width // STRIP, "add"):
+        for tile, strips in outer_tiles(e, weights, stride, rows, sums, width * 4, width // STRIP, adding=True):
             with e.loop(keys, BLOCK) as first:
                 values = e.load(I64, table + first // BLOCK * 8) + key_size * (BLOCK * size)
                 with e.loop((keys - first).at_most(BLOCK)) as slot:

@@ -5,7 +5,6 @@ Each output is summed in plain order along the depth, so the tile's shape change
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Literal, TypeAlias
 
 from llvmlite import ir
 
@@ -17,19 +16,13 @@ STRIP_FLOATS = ir.VectorType(F32, STRIP)
 TILE_STRIPS = 4 if LANES == STRIP else 1
 _HEIGHT = TARGET.accumulators * LANES // (STRIP * TILE_STRIPS)
 
-# What becomes of the sums in memory: replaced, added to at the end, or taken up as if the depth went on.
-Mode: TypeAlias = Literal["write", "add", "continue"]
-
 
 class OuterTile:
     """sums[rows, strips] += a[rows, depth] @ b[depth, strips]. Rows and strips past the last repeat it."""
 
-    def __init__(self, e: Emitter, a_rows: list[Value], targets: list[list[Value]], mode: Mode) -> None:
-        self._e, self._a_rows, self._targets, self._mode = e, a_rows, targets, mode
-        zeros = e.constant(STRIP_FLOATS, 0.0)
-        self._sums = [
-            [Variable(e.load(STRIP_FLOATS, at) if mode == "continue" else zeros) for at in row] for row in targets
-        ]
+    def __init__(self, e: Emitter, a_rows: list[Value], targets: list[list[Value]]) -> None:
+        self._e, self._a_rows, self._targets = e, a_rows, targets
+        self._sums = [[Variable(e.constant(STRIP_FLOATS, 0.0)) for _ in row] for row in targets]
 
     def add(self, k: Value, strips: list[Value]) -> None:
         """Add the products at depth `k`, given b's strips there."""
@@ -38,18 +31,18 @@ class OuterTile:
             for strip, total in zip(strips, sums, strict=True):
                 total.value = self._e.multiply_add(strip, factor, total.value)
 
-    def store(self) -> None:
+    def store(self, *, adding: bool) -> None:
         targets, totals = [*chain(*self._targets)], [total.value for total in chain(*self._sums)]
-        if self._mode == "add":  # all loads come before all stores, because a repeated row has the same target twice
+        if adding:  # all loads come before all stores, because a repeated row has the same target twice
             totals = [self._e.load(STRIP_FLOATS, at) + total for at, total in zip(targets, totals, strict=True)]
         for target, total in zip(targets, totals, strict=True):
             self._e.store(total, target)
 
 
 def outer_tiles(
-    e: Emitter, a: Value, a_stride: Value, rows: Value, sums: Value, sums_stride: Value, strips: Value, mode: Mode
+    e: Emitter, a: Value, a_stride: Value, rows: Value, sums: Value, sums_stride: Value, strips: Value, *, adding: bool
 ) -> Iterator[tuple[OuterTile, list[Value]]]:
-    """Sums [rows, strips] of fp32. The caller's loop body fills each tile, given its strips' numbers."""
+    """Write, or add to, [rows, strips] of fp32. The caller's loop body fills each tile, given its strips' numbers."""
     with e.loop(strips, TILE_STRIPS) as left:
         numbers = [(left + s).at_most(strips - 1) for s in range(TILE_STRIPS)]
         with e.loop(rows, _HEIGHT) as top:
@@ -60,6 +53,6 @@ def outer_tiles(
             for height in e.cases(chosen, heights):
                 row_numbers = [(top + r).at_most(rows - 1) for r in range(height)]
                 targets = [[sums + r * sums_stride + s * (4 * STRIP) for s in numbers] for r in row_numbers]
-                tile = OuterTile(e, [a + r * a_stride for r in row_numbers], targets, mode)
+                tile = OuterTile(e, [a + r * a_stride for r in row_numbers], targets)
                 yield tile, numbers
-                tile.store()
+                tile.store(adding=adding)

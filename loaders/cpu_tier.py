@@ -25,8 +25,7 @@ class CpuModel(LazyModel):
         compile_experts(self.module, self.weights, self._expect_experts)
         self._repacker = partial(Repacker, self._files, self._identity, self._vocabulary, source.settings, room)
         repacker = self._repacker(self.weights, tier)
-        fits_as_stored = sum(run.size for stored in self.weights.matrices for run in stored.runs) <= room
-        self.paged = PagedWeights(self.weights, repacker, in_background=repacker.lossless and fits_as_stored)
+        self.paged = PagedWeights(self.weights, repacker, in_background=repacker.lossless and repacker.fits_as_stored)
 
     @property
     def pager(self) -> Pager:

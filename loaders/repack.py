@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from compute import panels
+from compute.column_major import ColumnMajor, encode_panels
 from compute.matrix import Format, Matrix
 from compute.panel_shape import EXACTLY, HAS_BF16, INT8_OFFSET, PANEL, WITH_BF16, WITH_INT8
 from compute.target import LANES
@@ -30,9 +31,10 @@ class Recipe:
     bits: float  # for each weight, about
     format: Format
     encode: Callable[[torch.Tensor], tuple[torch.Tensor, int]]  # to bytes, and their encoding
+    lossless: bool = False
 
 
-LOSSLESS = Recipe("12-bit", 12.1, panels.Panels(EXACTLY), panels.encode_exactly)
+_TWELVE_BITS = Recipe("12-bit", 12.1, panels.Panels(EXACTLY), panels.encode_exactly, lossless=True)
 _BF16 = Recipe("bf16", 12.1, panels.Panels(WITH_BF16), panels.encode_bf16)
 _INT8 = Recipe("int8", 8.25, panels.Panels(WITH_INT8), panels.encode_int8)
 _INT4 = Recipe("int4", 4.3, panels.Panels(WITH_INT8), panels.encode_int4)
@@ -47,12 +49,17 @@ def choose_recipe(tier: Tier, header: Header, vocabulary: int, *, transposed: bo
     """How a tier holds a matrix, or None for as it is stored."""
     if tier == "cpu-fp32" or (tier == "cpu-bf16" and not HAS_BF16) or is_router(header.name):
         packable = header.dtype == torch.bfloat16 and not transposed and header.shape[-2] >= PANEL
-        return LOSSLESS if packable else None
+        return _TWELVE_BITS if packable else None
     if tier == "cpu-bf16":
         return _BF16
     # The head and the values are small, and their errors count several times as much as others'.
     sensitive = header.shape[0] == vocabulary or ".v_proj." in header.name
     return _INT8 if tier == "cpu-int8" or sensitive else _INT4
+
+
+def _reordered(stored: StoredMatrix) -> Recipe:
+    bits = 8 * stored.runs[0].dtype.itemsize
+    return Recipe("reordered", bits, ColumnMajor(in_panels=True), encode_panels, lossless=True)
 
 
 class Repacker:
@@ -69,10 +76,13 @@ class Repacker:
         self._weights, self._files, self._folder = weights, files, settings.offload_folder
         chosen = {s: choose_recipe(tier, s.runs[0], vocabulary, transposed=s.transposed) for s in weights.matrices}
         self._room = room
+        self.fits_as_stored = sum(run.size for stored in chosen for run in stored.runs) <= room
+        if self.fits_as_stored:  # this copy is no smaller, and so is of no use to a model that pages
+            chosen |= {s: _reordered(s) for s, recipe in chosen.items() if s.transposed and not recipe}
         self._recipes = {stored: recipe for stored, recipe in chosen.items() if recipe}
         self._pieces = [(stored, rows) for stored in self._recipes for rows in _cuts(stored)]
-        self.lossless = all(recipe is LOSSLESS for recipe in self._recipes.values())
-        self.name = "lossless 12-bit" if self.lossless else tier.removeprefix("cpu-")
+        self.lossless = all(recipe.lossless for recipe in self._recipes.values())
+        self.name = "losslessly repacked" if self.lossless else tier.removeprefix("cpu-")
         self.size = int(sum(s.shape[0] * s.shape[1] * recipe.bits / 8 for s, recipe in self._recipes.items()))
         names = [f"{stored.piece_name(rows)} {self._recipes[stored].name}" for stored, rows in self._pieces]
         identity = [f"{_LAYOUT_VERSION} {LANES} {INT8_OFFSET}", *identity, *names]

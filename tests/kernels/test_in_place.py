@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from compute.column_major import ColumnMajor
+from compute.column_major import ColumnMajor, encode_panels
 from compute.floats import FLOAT_TYPES
 from compute.matrix import Matrix, Slice
 from compute.row_major import RowMajor
@@ -35,6 +35,10 @@ def test_products_match_torch_and_ignore_their_neighbours(shape, dtype, transpos
     for tokens in range(1, 10):
         assert matrix(x[3 : 3 + tokens]).equal(together[3 : 3 + tokens])
     assert matrix_of(weights, transposed=transposed, rows_per_slice=1024)(x).equal(together)
+    if transposed:
+        (copy, encoding), part = encode_panels(weights), Slice(*map(range, shape))
+        part.place(copy.data_ptr(), encoding)
+        assert Matrix(*shape, ColumnMajor(in_panels=True), [part])(x).equal(together)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 17])
