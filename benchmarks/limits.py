@@ -8,15 +8,15 @@ import torch
 
 from benchmarks.measure import print_table
 from compute import panel_tile
-from compute.emit import Emitter, Value, Variable, emitted
-from compute.outer_tile import STRIP, STRIP_FLOATS
+from compute.emit import I32, Emitter, Value, Variable, emitted
+from compute.outer_tile import STRIP, STRIP_FLOATS, TILE_STRIPS
 from compute.pages import Pages
-from compute.panel_shape import HAS_BF16, STRIP_WORDS
+from compute.panel_shape import HAS_BF16, HAS_VNNI, STRIP_WORDS
 from compute.program import Address, Kernel, Program
-from compute.target import LANES, TARGET
+from compute.target import TARGET
 from compute.team import Team, claim
 
-_SUMS, _ROUNDS, _BYTES = TARGET.accumulators * LANES // STRIP, 10**7, 1 << 30
+_SUMS, _ROUNDS, _BYTES = panel_tile.TILE_TOKENS * TILE_STRIPS, 10**7, 1 << 30
 # Each with the type of its sums, and its products in one lane.
 _KINDS = {"fp32": (panel_tile._add_fp32, STRIP_FLOATS, 1), "int8": (panel_tile._add_int8, STRIP_WORDS, 4)}
 _KINDS |= {"bf16": (panel_tile._add_bf16, STRIP_FLOATS, 2)} if HAS_BF16 else {}
@@ -33,10 +33,11 @@ def _spin(e: Emitter, zeros: Value, kind: Value) -> None:
         add, sum_type, products = list(_KINDS.values())[number]
         sums = [Variable(e.load(sum_type, zeros + 64 * place)) for place in range(_SUMS)]
         weights, x = e.load(STRIP_WORDS if products > 1 else STRIP_FLOATS, zeros), e.load(STRIP_WORDS, zeros + 64)
-        with e.loop(_ROUNDS):
-            for total in sums:
-                # Without VNNI, a product of two constants would be taken out of the loop.
-                total.value = add(e, total.value, weights, total.value if sum_type == STRIP_WORDS else x)
+        with e.loop(_ROUNDS) as turn:
+            for place, total in enumerate(sums):
+                if sum_type == STRIP_WORDS and not HAS_VNNI:  # a product of two constants would leave the loop
+                    x = e.load(I32, zeros + (turn & 1) * 64 + 4 * place).spread(STRIP)
+                total.value = add(e, total.value, weights, x)
         for place, total in enumerate(sums):
             e.store(total.value, zeros + 64 * place)
 

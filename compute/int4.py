@@ -1,6 +1,6 @@
 """Four bits a weight, by trellis coding: a third less squared error than the best plain 4-bit code.
 
-There are 32 int8 levels, and a weight's code picks among either the even or the odd ones. Which, depends on
+There are 32 levels, and a weight's code picks among either the even or the odd ones. Which, depends on
 the codes at the same place in the block's earlier steps:
 
     parity[t] = parity[t - 2] xor (code[t] & 1)
@@ -16,18 +16,18 @@ import torch
 from llvmlite import ir
 
 from compute.emit import FLOATS, I8, I16, WORDS, Emitter, Value, Variable, emitted
-from compute.panel_shape import INT8_OFFSET, MOST_STEPS, PANEL, STEP_BYTES, STRIP_WORDS, in_registers
+from compute.panel_shape import INT4_OFFSET, MOST_STEPS, PANEL, STEP_BYTES, STRIP_WORDS, in_registers
 from compute.program import Address, Kernel, Program
 from compute.target import FEATURES, LANES
 from compute.team import Team, claim
 
 # Fitted to a normal distribution, which rotated weights follow. The largest lies at _REACH standard deviations.
-_POSITIVE = (2, 7, 12, 17, 21, 27, 32, 37, 43, 49, 56, 64, 74, 86, 102, 127)
+_POSITIVE = (1, 4, 6, 9, 11, 14, 16, 19, 22, 25, 28, 32, 37, 43, 51, 64)
 _LEVELS = (*(-level for level in reversed(_POSITIVE)), *_POSITIVE)
 _REACH = 3.015
 
 _BYTES, _HALVES = ir.VectorType(I8, 64), ir.VectorType(I16, 32)
-_TABLE = [level ^ -INT8_OFFSET for parity in (0, 1) for level in _LEVELS[parity::2]]
+_TABLE = [level + INT4_OFFSET for parity in (0, 1) for level in _LEVELS[parity::2]]
 
 
 class Decoder:
@@ -37,7 +37,7 @@ class Decoder:
         self._e, self._parities = e, Variable(e.constant(_BYTES, 0))  # of the last even and odd steps, in bits 0 and 4
 
     def words(self, packed: Value, odd: int) -> Value:
-        """int8 words for the even step of a packed strip, and when called again, for its odd step."""
+        """Words of unsigned bytes for the even step of a packed strip, and when called again, for its odd step."""
         codes, parities = packed.view(_BYTES), self._parities.value
         if odd:
             codes, parities = (codes.view(_HALVES) >> 4).view(_BYTES), (parities.view(_HALVES) << 4).view(_BYTES)
@@ -68,7 +68,7 @@ class Decoder:
 
 @emitted
 def expand(e: Emitter, source: Value, target: Value, steps: Value, ahead: Value, pace: Value) -> Value:
-    """Write a block's int8 words. Meanwhile prefetch `pace` bytes for each 64 written, and return how far that got."""
+    """Decode a block. Meanwhile prefetch `pace` bytes for each 64 written, and return how far that got."""
     decoders, fetched = {column: Decoder(e) for column in range(0, STEP_BYTES, 64)}, Variable(ahead)
     with e.loop(steps >> 1) as pair:
         for column, decoder in decoders.items():

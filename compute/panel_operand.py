@@ -52,7 +52,7 @@ def _to_int8(e: Emitter, target: Value, source: Value, group: Value) -> None:
         for index, strip in enumerate(codes):
             e.store(strip.convert("trunc", ir.VectorType(I8, STRIP)), target + STRIP * index)
         e.store(scale, target + size)
-        e.store(sum(codes[1:], codes[0]).fold(Value.__add__) * -128, target + (size + 4))
+        e.store(sum(codes[1:], codes[0]).fold(Value.__add__) * -1, target + (size + 4))
 
 
 @emitted

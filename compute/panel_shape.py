@@ -13,11 +13,12 @@ from compute.target import FEATURES, LANES
 PANEL = 64  # outputs
 STEP_BYTES = 4 * PANEL
 MOST_STEPS = 128
-OPERAND_TAIL = 8  # after a token's words for one block: an fp32 scale and an int32 offset
+OPERAND_TAIL = 8  # after a token's words for one block: an fp32 scale, and minus their sum as an int32
 STRIP_WORDS = ir.VectorType(I32, STRIP)
 HAS_BF16 = LANES == 16 and "avx512bf16" in FEATURES
 HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 INT8_OFFSET = 128 if HAS_VNNI else 0  # added to stored weights, since VNNI takes them unsigned
+INT4_OFFSET = 64  # added to its levels, which are at most this: AVX2 then multiplies them without saturating
 
 # The kinds of arithmetic, each numbered by the bytes in one of its activations.
 WITH_INT8, WITH_BF16, EXACTLY = 1, 2, 4

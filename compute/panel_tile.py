@@ -13,36 +13,58 @@ from compute.emit import F32, I8, I16, I32, Emitter, Value, Variable, emitted
 from compute.floats import widen_half
 from compute.int4 import Decoder
 from compute.outer_tile import STRIP, STRIP_FLOATS, TILE_STRIPS
-from compute.panel_shape import HAS_BF16, HAS_VNNI, OPERAND_TAIL, STEP_BYTES, STRIP_WORDS, in_registers
+from compute.panel_shape import (
+    HAS_BF16,
+    HAS_VNNI,
+    INT4_OFFSET,
+    INT8_OFFSET,
+    OPERAND_TAIL,
+    STEP_BYTES,
+    STRIP_WORDS,
+    in_registers,
+)
 from compute.target import FEATURES, LANES
 
 TILE_TOKENS = 6 if LANES == 16 else 4 if LANES == 8 else 2
 INT4_TOKENS = min(4, TILE_TOKENS)  # that leave registers for decoding int4 in the same loop
 
 
-def _add_int8(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
-    """Every way gives the same exact result."""
-
-    def as_bytes(words: Value) -> Value:
-        return words.view(ir.VectorType(I8, 4 * words.kind.count))
+def _add_unsigned(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
+    """Exact on every target. Without VNNI, a weight must not exceed 128."""
 
     def with_vnni(sums: Value, weights: Value, x: Value) -> Value:
-        return e.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", sums.kind, sums, as_bytes(weights), as_bytes(x))
+        return e.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", sums.kind, sums, _bytes(weights), _bytes(x))
 
     def with_avx2(sums: Value, weights: Value, x: Value) -> Value:
-        # Moving each weight's sign to x keeps a pair of products within 16 bits.
-        signed, pairs = as_bytes(weights), ir.VectorType(I16, 16)
-        magnitudes, moved = (e.call("llvm.x86.avx2.psign.b", signed.kind, v, signed) for v in (signed, as_bytes(x)))
-        products = e.call("llvm.x86.avx2.pmadd.ub.sw", pairs, magnitudes, moved)
+        products = e.call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), _bytes(weights), _bytes(x))
         return sums + e.call("llvm.x86.avx2.pmadd.wd", sums.kind, products, products.like(1))
 
     if HAS_VNNI:
         return in_registers(LANES, with_vnni, sums, weights, x)
     if "avx2" in FEATURES:
         return in_registers(8, with_avx2, sums, weights, x)
+    return _add_widened(sums, weights, "zext", x)
+
+
+def _add_int8(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
+    def with_sign_of(signs: Value, words: Value) -> Value:
+        return e.call("llvm.x86.avx2.psign.b", _bytes(words).kind, _bytes(words), _bytes(signs)).view(words.kind)
+
+    if HAS_VNNI:
+        return _add_unsigned(e, sums, weights, x)
+    if "avx2" in FEATURES:  # each weight's sign moves to x
+        return _add_unsigned(e, sums, *(in_registers(8, with_sign_of, weights, words) for words in (weights, x)))
+    return _add_widened(sums, weights, "sext", x)
+
+
+def _add_widened(sums: Value, weights: Value, extension: str, x: Value) -> Value:
     wide = ir.VectorType(I32, 4 * STRIP)
-    products = as_bytes(weights).convert("sext", wide) * as_bytes(x).convert("sext", wide)
+    products = _bytes(weights).convert(extension, wide) * _bytes(x).convert("sext", wide)
     return sum((products.pick(range(first, 4 * STRIP, 4)) for first in range(4)), sums)
+
+
+def _bytes(words: Value) -> Value:
+    return words.view(ir.VectorType(I8, 4 * words.kind.count))
 
 
 def _add_bf16(e: Emitter, sums: Value, weights: Value, x: Value) -> Value:
@@ -111,18 +133,21 @@ class _Tile:
 
 
 def _over_tiles(
-    *, integers: bool, most_tokens: int = TILE_TOKENS, most_sums: int = TILE_TOKENS
+    *, offset: int | None = None, most_tokens: int = TILE_TOKENS, most_sums: int = TILE_TOKENS
 ) -> Callable[[Any], Callable[..., Any]]:
-    """Makes a tile's loop over the steps into a function that kernels call with a `_Block`'s fields."""
+    """Makes a tile's loop over the steps into a function that kernels call with a `_Block`'s fields.
+
+    Integer weights have an `offset`, which was added to each.
+    """
 
     def decorate(sum_steps: Callable[[Emitter, _Block, _Tile], None]) -> Callable[..., Any]:
         def cover(e: Emitter, *fields: Value) -> None:
             block = _Block(*fields)
             for tile in _tiles(e, block, most_tokens, most_sums):
-                offsets = [e.load(I32, row + block.x_bytes + 4) * int(HAS_VNNI) for row in tile.rows]
-                tile.start(offsets if integers else [e.constant(F32, 0.0)] * len(offsets))
+                offsets = [e.load(I32, row + block.x_bytes + 4) * (offset or 0) for row in tile.rows]
+                tile.start([e.constant(F32, 0.0)] * len(offsets) if offset is None else offsets)
                 sum_steps(e, block, tile)
-                tile.finish(scaled=integers)
+                tile.finish(scaled=offset is not None)
 
         return emitted(cover)
 
@@ -140,14 +165,21 @@ def _tiles(e: Emitter, block: _Block, most_tokens: int, most_sums: int) -> Itera
                 yield _Tile(e, block, [first + token for token in range(count)], strips, fetched)
 
 
-@_over_tiles(integers=True)
+@_over_tiles(offset=INT8_OFFSET)
 def add_int8_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     with e.loop(block.steps) as step:
         tile.prefetch()
         tile.add(_add_int8, tile.load(block.words, step), step)
 
 
-@_over_tiles(integers=True, most_tokens=INT4_TOKENS, most_sums=1)
+@_over_tiles(offset=INT4_OFFSET)
+def add_decoded_block(e: Emitter, block: _Block, tile: _Tile) -> None:
+    with e.loop(block.steps) as step:
+        tile.prefetch()
+        tile.add(_add_unsigned, tile.load(block.words, step), step)
+
+
+@_over_tiles(offset=INT4_OFFSET, most_tokens=INT4_TOKENS, most_sums=1)
 def add_int4_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     decoders = [Decoder(e) for _ in tile.strips]
     with e.loop(block.steps >> 1) as pair:
@@ -155,17 +187,17 @@ def add_int4_block(e: Emitter, block: _Block, tile: _Tile) -> None:
         codes = tile.load(block.words, pair)
         for odd in (0, 1):
             weights = [decoder.words(strip, odd) for decoder, strip in zip(decoders, codes, strict=True)]
-            tile.add(_add_int8, weights, pair * 2 + odd)
+            tile.add(_add_unsigned, weights, pair * 2 + odd)
 
 
-@_over_tiles(integers=False, most_tokens=TILE_TOKENS if HAS_BF16 else 0)
+@_over_tiles(most_tokens=TILE_TOKENS if HAS_BF16 else 0)
 def add_bf16_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     with e.loop(block.steps) as step:
         tile.prefetch()
         tile.add(_add_bf16, tile.load(block.words, step), step)
 
 
-@_over_tiles(integers=False)
+@_over_tiles()
 def add_exact_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     # Loading a step again for its second half is cheaper than the registers that would hold it.
     halves = [block.words, block.words.afresh()]

@@ -80,8 +80,10 @@ def _multiply_panel(
             panel_tile.add_exact_block(*block)
         elif job.option == WITH_BF16:
             panel_tile.add_bf16_block(*block)
-        elif encoding == INT8 or expanded:
+        elif encoding == INT8:
             panel_tile.add_int8_block(*block)
+        elif expanded:
+            panel_tile.add_decoded_block(*block)
         else:
             panel_tile.add_int4_block(*block)
 
