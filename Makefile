@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: serve test gpu lint format
 
-serve: .venv/installed
+serve: .venv/serving
 	$(BIN)/tierserve serve $(MODEL) $(ARGS)
 
 # Threads that spin while they wait would starve the other worker.
@@ -25,7 +25,7 @@ format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/serving .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(if $(findstring installed,$@),[dev])'
 	touch $@

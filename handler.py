@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from configs.settings import load_settings
 from engine.parameters import MAX_BEAMS, MAX_CHOICES, Body, Count, Messages, SamplingFields, Stops, first_problem
@@ -32,6 +32,20 @@ class Payload(Body):
     inputs: str | Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES)] | Messages | None = None
     prompt: str | None = None
     parameters: Parameters = Field(default_factory=Parameters)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_slips(cls, given: Any) -> Any:
+        """Fields that we do not know, such as a row's `id`, are ignored. These would change the result unseen."""
+        stated = {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else {}
+        for name in stated.keys() & {*Parameters.model_fields, "max_tokens", "max_completion_tokens"}:
+            proper = name if name in Parameters.model_fields else "max_new_tokens"
+            raise ValueError(f"`{name}` would be ignored here: give it as `parameters.{proper}`")
+        if (inputs := stated.get("inputs")) and stated.get("prompt"):
+            raise ValueError("Give `inputs` or `prompt`, not both")
+        if isinstance(inputs, list) and len(inputs) > MAX_CHOICES and isinstance(inputs[0], str):
+            raise ValueError(f"`inputs` has {len(inputs)} texts, and the limit is {MAX_CHOICES}")
+        return given
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Every setting. A flag wins over its `TIERSERVE_*` variable, which wins over the TOML file."""
 
 import os
+import re
 import tomllib
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AliasChoices, BeforeValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, ByteSize, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from configs.folders import cache_folder
@@ -13,6 +15,7 @@ from configs.folders import cache_folder
 Tier = Literal["gpu-int8", "gpu-fp16", "cpu-fp32", "cpu-bf16", "cpu-int8", "cpu-int4"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
 Route = Annotated[str, Field(pattern=r"^/[\w./:-]+$")]
+_OWN_VARIABLE = re.compile(r"TIERSERVE_(?!.*(SERVICE_|_PORT|PORT_))")  # the others are from Kubernetes
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -28,6 +31,15 @@ def _default_model() -> str:
 
 def _split(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _with_unit(size: ByteSize) -> ByteSize:
+    if size < 1 << 20:
+        raise ValueError("it needs a unit, as in 2GiB")
+    return size
+
+
+Budget = Annotated[ByteSize, AfterValidator(_with_unit)]
 
 
 def _also(name: str, *variables: str) -> AliasChoices:
@@ -64,10 +76,10 @@ class Settings(BaseSettings):
     tier: Annotated[list[Tier], NoDecode, BeforeValidator(_split)] = Field(
         list(TIERS[:3]), min_length=1, description=f"One tier, or several to try in order: {', '.join(TIERS)}"
     )
-    memory: ByteSize | None = Field(
+    memory: Budget | None = Field(
         None, validation_alias=_also("memory", "cpu_max_mem"), description="RAM budget, such as 1.5GiB"
     )
-    gpu_memory: ByteSize | None = Field(
+    gpu_memory: Budget | None = Field(
         None, validation_alias=_also("gpu_memory", "gpu_max_mem"), description="Budget for each GPU"
     )
     offload_folder: Path = Field(
@@ -126,9 +138,22 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     except (OSError, ValueError) as error:
         raise SettingsError(f"Cannot read {config}: {error}") from error
     from_environment = {key.removeprefix("tierserve_"): value for key, value in EnvSettingsSource(Settings)().items()}
+    _refuse_misspellings(from_file)
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         return Settings(**from_file | from_environment | given)
     except ValidationError as error:
         first = error.errors()[0]
-        raise SettingsError(f"Setting {str(first['loc'][0]).removeprefix('tierserve_')}: {first['msg']}") from error
+        reason = first["msg"].removeprefix("Value error, ")
+        raise SettingsError(f"Setting {str(first['loc'][0]).removeprefix('tierserve_')}: {reason}") from error
+
+
+def _refuse_misspellings(from_file: dict[str, Any]) -> None:
+    known = [*Settings.model_fields, "config"]
+    for name in from_file.keys() - Settings.model_fields.keys():
+        hint = "".join(f": did you mean {meant}?" for meant in get_close_matches(name, Settings.model_fields, 1))
+        raise SettingsError(f"There is no setting {name}{hint}")
+    for variable in filter(_OWN_VARIABLE.match, os.environ):
+        name = variable.removeprefix("TIERSERVE_").lower()
+        for meant in get_close_matches(name, known, 1, 0.75) if name not in known else ():
+            raise SettingsError(f"There is no variable {variable}: did you mean TIERSERVE_{meant.upper()}?")

@@ -83,6 +83,8 @@ def assemble(settings: Settings) -> Assembly:
 
 def _assemble(settings: Settings, limits: Limits, model: LoadedModel) -> Assembly:
     context = min(model.context, settings.max_context or 1 << 30)
+    if (settings.max_context or 0) > context:
+        log.warning("The model's own context of %d tokens is less than --max-context", context)
     findings = probe(model.module, model.held.weights, context, model.token_count)
     made = (_on_gpu if model.gpu else _on_cpu)(settings, limits, model, findings, context)
     sizes, cache = made.sizes, made.runner.cache if findings.attention else None

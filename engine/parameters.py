@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_CHOICES, MAX_BEAMS, MAX_MESSAGES = 64, 1024, 128, 16, 10_000
+_PLAINER = {"extra_forbidden": "There is no such field", "none_required": "This server does not support it"}
 
 Temperature = Annotated[float, Field(ge=0, le=100)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -57,8 +58,14 @@ class SamplingFields(Body):
     seed: Seed | None = None
 
 
+def _text_only(kind: str) -> str:
+    if kind not in ("text", "input_text", "output_text", "reasoning_text"):
+        raise ValueError("Only text is accepted")
+    return kind
+
+
 class TextPart(Body):
-    type: Annotated[str, Field(pattern="^(text|input_text|output_text|reasoning_text)$")]
+    type: Annotated[str, AfterValidator(_text_only), Field(examples=["text"])]
     text: str
 
 
@@ -116,4 +123,4 @@ def first_problem(problems: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
         str(part) for part in problem["loc"] if str(part).replace("_", "").isalnum() and part not in ("str", "body")
     ]
     field = ".".join(path) or "body"
-    return field, f"{field}: {problem['msg'].removeprefix('Value error, ')}"
+    return field, f"{field}: {_PLAINER.get(problem['type']) or problem['msg'].removeprefix('Value error, ')}"

@@ -13,7 +13,7 @@ from configs.settings import Settings
 from loaders.budget import Limits
 from loaders.checkpoint import Checkpoint, Header
 from loaders.files import ALIGNMENT, WeightFile
-from loaders.model import load_config
+from loaders.model import load_config, load_text_settings
 from loaders.pager import keeping_order
 from loaders.plan import LEAST_CONTEXT, Shape, TierPlan, find_gpus, pinned_room, plan_tiers, weight_room
 from loaders.read_ahead import READERS
@@ -24,9 +24,10 @@ _SAMPLE_BYTES = 256 << 20  # well past the processor's caches
 
 
 def forecast(settings: Settings) -> dict[str, Any]:
-    source, limits = Source(settings).base(), Limits(settings.memory)
+    named, limits = Source(settings), Limits(settings.memory)
+    config = load_config(source := named.base())
     torch.set_num_threads(settings.threads or limits.threads())
-    shape, names = Shape.of(load_config(source)), source.shard_names()
+    shape, names = Shape.of(config), source.shard_names()
     remote = [
         name
         for name in names
@@ -36,6 +37,7 @@ def forecast(settings: Settings) -> dict[str, Any]:
     headers = [Header.parse(name, *fields) for shard in remote for name, fields in source.remote_header(shard).items()]
     budget, gpus = limits.budget(), find_gpus(settings.gpu_memory)
     plans = plan_tiers(settings, [*headers, *checkpoint.entries.values()], shape, budget, gpus)
+    load_text_settings(named, source, config)  # so that what would stop a start stops this
     chosen = next((plan for plan in plans if plan.usable), None)
     report = {
         "model": source.name,

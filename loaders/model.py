@@ -71,10 +71,17 @@ def stated_context(config: Any) -> int | None:
     return next((value for value in stated if isinstance(value, int) and value > 0), None)
 
 
+def load_text_settings(named: Source, base: Source, config: Any) -> tuple[Any, dict[str, Any]]:
+    """The tokenizer and the generation config. An adapter's own come before its base's."""
+    tokenizer = load_tokenizer(named if named.tokenizer_folder else base, config)
+    return tokenizer, base.read_json("generation_config.json") | named.read_json("generation_config.json")
+
+
 def load_tokenizer(source: Source, config: Any) -> Any:
     if not source.tokenizer_folder:
         raise CheckpointError(f"{source.name} has no tokenizer: save the base model's there with save_pretrained")
     trusted = source.settings.trust_remote_code
+    source.read_json("tokenizer_config.json")  # the one that people edit; transformers would not say which is broken
     with explained("tokenizer", source), _in_plain_utf8(source.tokenizer_folder) as folder:
         return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
 

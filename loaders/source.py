@@ -11,6 +11,7 @@ from huggingface_hub import errors as hub_errors
 
 from configs.settings import Settings
 from loaders.errors import CheckpointError, first_line
+from loaders.progress import PatientBar
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _SMALL_FILES = (
@@ -133,6 +134,7 @@ class Source:
                 token=self._token,
                 local_files_only=self.settings.offline,
                 allow_patterns=patterns,
+                tqdm_class=PatientBar,
             )
         return Path(folder)
 
@@ -141,7 +143,8 @@ class Source:
         try:
             yield
         except hub_errors.HFValidationError as error:
-            raise CheckpointError(f"There is no folder {self.name}") from error
+            hint = ": name a hub model as OWNER/NAME, without its address" * ("://" in self.name)
+            raise CheckpointError(f"There is no folder {self.name}{hint}") from error
         except hub_errors.GatedRepoError as error:
             raise CheckpointError(f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN") from error
         except hub_errors.RevisionNotFoundError as error:
@@ -149,6 +152,7 @@ class Source:
         except hub_errors.RepositoryNotFoundError as error:
             raise CheckpointError(f"{self.name} is no folder, and no hub model that HF_TOKEN may read") from error
         except Exception as error:  # the hub client passes on its HTTP library's errors too
-            raise CheckpointError(
-                f"{self.name} is no folder, and the hub did not supply it: {first_line(error)}"
-            ) from error
+            cause = f"the hub did not supply it ({first_line(error)}): check its spelling, HF_TOKEN and the network"
+            if self.settings.offline or hub.is_offline_mode():
+                cause = "is not wholly downloaded: start once without --offline or HF_HUB_OFFLINE"
+            raise CheckpointError(f"{self.name} is no folder, and {cause}") from error

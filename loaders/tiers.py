@@ -16,7 +16,7 @@ from loaders.cpu_tier import CpuModel
 from loaders.errors import CapacityError, first_line
 from loaders.gpu_tier import GpuModel
 from loaders.lazy_model import LazyModel
-from loaders.model import load_config, load_tokenizer, stated_context
+from loaders.model import load_config, load_text_settings, stated_context
 from loaders.plan import Shape, TierPlan, find_gpus, pinned_room, plan_tiers
 from loaders.source import Source
 
@@ -74,8 +74,7 @@ def load(settings: Settings, limits: Limits, finish: Callable[[LoadedModel], Ser
     shape = replace(shape, vocabulary=adapters.vocabulary or shape.vocabulary)
     gpus = find_gpus(settings.gpu_memory) if any(tier.startswith("gpu") for tier in settings.tier) else []
     plans = plan_tiers(settings, list(checkpoint.entries.values()), shape, budget, gpus)
-    tokenizer = load_tokenizer(named if named.tokenizer_folder else source, config)
-    generation_config = source.read_json("generation_config.json") | named.read_json("generation_config.json")
+    tokenizer, generation_config = load_text_settings(named, source, config)
 
     passed_over: dict[str, str] = {}
     identity = checkpoint.identity + adapters.identity

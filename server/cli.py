@@ -15,13 +15,28 @@ from typer.core import TyperCommand
 
 from configs.settings import Settings, SettingsError, load_settings
 from loaders.errors import LoadError
+from server import VERSION
 
 app = typer.Typer(
     help="Serves a Hugging Face causal language model, whether or not it fits in memory.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tierserve {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version", callback=_show_version)] = False,
+) -> None:
+    pass
 
 
 _FILE_OPTIONS = ("--input", "--data", "--held-out")

@@ -1,5 +1,7 @@
 """Prints `tierserve plan`."""
 
+import gc
+import importlib
 import json
 
 from rich.console import Console
@@ -8,10 +10,17 @@ from rich.table import Table
 from configs.settings import Settings
 from loaders.errors import CapacityError, in_units
 from loaders.forecast import forecast
+from server.app import create_app
+from server.service import Service
 
 
 def show_plan(settings: Settings, *, as_json: bool) -> None:
+    # The budget counts what this process holds, so it first takes on what a server would.
+    gc.disable()
+    importlib.import_module("engine.engine")
+    _app = create_app(Service(settings))
     report = forecast(settings)
+    gc.enable()
     if as_json:
         print(json.dumps(report, indent=2))
     else:

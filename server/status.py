@@ -9,11 +9,11 @@ from starlette.responses import RedirectResponse, Response
 
 from engine.parameters import MAX_CHOICES, MAX_STOPS
 from engine.request import SHUTTING_DOWN, UnavailableError
+from server import VERSION
 from server.openai_common import served_name
 from server.service import engine_of, service_of
 from server.wire import new_router
 
-VERSION = "0.1.0"
 _STARTED = int(time.time())
 router = new_router("Status")
 

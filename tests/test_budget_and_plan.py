@@ -10,10 +10,11 @@ import torch
 from configs.settings import SettingsError, load_settings
 from loaders.budget import Budget, Limits
 from loaders.checkpoint import Header
+from loaders.errors import CheckpointError
 from loaders.forecast import forecast
 from loaders.plan import Gpu, Shape, plan_tiers
 from server.plan_view import show_plan
-from tests.servers import SMOL, TIERSERVE
+from tests.servers import SMOL, TIERSERVE, running_server
 
 GIB = 1 << 30
 HOST = {"proc/meminfo": f"MemAvailable: {200 << 20} kB", "proc/self/status": f"Name: x\nRssAnon: {1 << 20} kB"}
@@ -84,12 +85,25 @@ def test_the_least_budget_that_a_refusal_names_is_enough():
 
 
 def test_plan_command_accounts_for_every_weight():
-    command = [*TIERSERVE, "plan", SMOL, "--memory", "660MiB"]
+    command = [*TIERSERVE, "plan", SMOL, "--memory", "720MiB"]
     report = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)
     resident, streamed = (sum(part[key] for part in report["parts"]) for key in ("resident_bytes", "streamed_bytes"))
     assert resident + streamed == pytest.approx(134.5e6 * 1.5, rel=0.02)
     assert streamed > 0
     assert "output head" in subprocess.run(command, capture_output=True, check=True, text=True).stdout
+
+
+def test_the_least_budget_that_plan_names_starts_a_server():
+    refusal = subprocess.run([*TIERSERVE, "plan", SMOL, "--memory", "100MiB", "--json"], capture_output=True, text=True)
+    least = re.search(r"at least (\d+) MiB", refusal.stdout)[1]
+    with running_server(SMOL, "--memory", f"{least}MiB") as server:
+        assert server.ok("/generate", inputs="Hi", parameters={"max_new_tokens": 1})["generated_text"]
+
+
+def test_plan_names_a_broken_file_that_would_stop_a_start(llama):
+    (llama / "tokenizer_config.json").write_text('{"a": 1,}')
+    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json"):
+        forecast(load_settings(model=str(llama)))
 
 
 def test_plan_shows_where_a_gpu_tier_puts_its_weights(monkeypatch, capsys):
@@ -114,6 +128,16 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
     config.write_text("prot = 1")
     with pytest.raises(SettingsError, match="prot"):
         load_settings(config)
+
+
+def test_a_misspelt_variable_or_a_bare_size_is_refused_and_kubernetes_own_variables_are_not(monkeypatch):
+    for name in ("SERVICE_HOST", "PORT_80_TCP", "A_PORT", "URL"):
+        monkeypatch.setenv(f"TIERSERVE_{name}", "x")
+    with pytest.raises(SettingsError, match="memory: it needs a unit"):
+        load_settings(memory="2")
+    monkeypatch.setenv("TIERSERVE_APIKEY", "secret")
+    with pytest.raises(SettingsError, match="did you mean TIERSERVE_API_KEY"):
+        load_settings()
 
 
 @pytest.mark.parametrize("keys", ["", "secret,"])

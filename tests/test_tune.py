@@ -98,6 +98,7 @@ def test_a_round_changes_every_group_and_gives_a_model_that_both_loaders_take(
     assert after.keys() == before.keys()
     assert unchanged == {name for name in before if "norm" in name or "embed_tokens" in name}
     assert not (options.output / "checkpoint").exists()
+    assert len({path.stat().st_mode for path in options.output.glob("*.*")}) == 1
     expected = reference_model(options.output).generate(torch.tensor([[4, 5, 6]]), max_new_tokens=5, do_sample=False)
     [reply] = start(options.output).generate([Request(prompt=[4, 5, 6], max_tokens=5)])
     assert [token.id for token in reply.tokens] == expected[0, 3:].tolist()

@@ -47,6 +47,8 @@ def export(model: Any, tokenizer: Any, source: Source, parameters: Parameters, d
     code = source.folder.glob("*.py") if source.settings.trust_remote_code else ()
     for path in (*source.folder.glob("generation_config.json"), *code):
         shutil.copyfile(path, to / path.name)
+    for path in to.glob("model*.safetensors*"):  # written for their owner alone, whatever the umask
+        shutil.copymode(to / "config.json", path)
     for path in to.rglob("*"):
         sync(path)
 

@@ -17,6 +17,7 @@ from engine.speculation.drafter import Drafter
 from engine.speculation.model import ModelDrafter
 from engine.speculation.ngram import NgramDrafter
 from loaders.budget import Limits
+from loaders.errors import CheckpointError
 from loaders.paged_weights import PagedWeights
 from loaders.tiers import LoadedModel, load
 from loaders.weights import Weights
@@ -95,7 +96,10 @@ def small_model(
         return made
 
     own = {"model": settings.speculate, "tier": [tier], "revision": None, "subfolder": "", "adapters": []}
-    return load(settings.model_copy(update=own), limits, checked)
+    try:
+        return load(settings.model_copy(update=own), limits, checked)
+    except CheckpointError as error:
+        raise CheckpointError(f"--speculate takes auto, off, ngram, self or a model: {error}") from error
 
 
 def _copy_of(model: LoadedModel, findings: Findings, *, only_if_paged: bool) -> DraftModel | None:
