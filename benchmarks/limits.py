@@ -33,11 +33,12 @@ def _spin(e: Emitter, zeros: Value, kind: Value) -> None:
         add, sum_type, products = list(_KINDS.values())[number]
         sums = [Variable(e.load(sum_type, zeros + 64 * place)) for place in range(_SUMS)]
         weights, x = e.load(STRIP_WORDS if products > 1 else STRIP_FLOATS, zeros), e.load(STRIP_WORDS, zeros + 64)
-        with e.loop(_ROUNDS) as turn:
+        with e.loop(_ROUNDS):
             for place, total in enumerate(sums):
                 if sum_type == STRIP_WORDS and not HAS_VNNI:  # a product of two constants would leave the loop
-                    x = e.load(I32, zeros + (turn & 1) * 64 + 4 * place).spread(STRIP)
+                    x = e.load(I32, zeros + 4 * place).spread(STRIP)
                 total.value = add(e, total.value, weights, x)
+            e.finish_first([total.value for total in sums])
         for place, total in enumerate(sums):
             e.store(total.value, zeros + 64 * place)
 

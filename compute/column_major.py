@@ -9,34 +9,33 @@ from compute.floats import FLOAT_BYTES, FLOAT_TYPES, load_floats
 from compute.jit import helper
 from compute.matrix import Format, Preparation, Product, start_sums
 from compute.memory import copy_bytes, integer_at
-from compute.outer_tile import STRIP, TILE_STRIPS, outer_tiles
+from compute.outer_tile import STRIP, outer_tiles
 from compute.program import Call, Kernel, Pointer
 from compute.team import Team, claim
 
 BAND = 32  # inputs summed by themselves before they join the total, which keeps rounding errors small
 _FEW_TOKENS = 8  # up to here the time goes in reading the weights
-_PANEL = TILE_STRIPS * STRIP  # outputs
 
 
 @emitted
 def _add_band(
-    e: Emitter, float_type: Value, w: Value, w_stride: Value, depth: Value, columns: Value,
+    e: Emitter, float_type: Value, w: Value, w_stride: Value, strip_stride: Value, depth: Value, columns: Value,
     x: Value, x_stride: Value, tokens: Value, y: Value, y_stride: Value, ahead: Value,
 ) -> None:  # fmt: skip
     """y[tokens, columns] += x[tokens, depth] @ w[depth, columns], while the rows `ahead` below are prefetched."""
     for kind in e.cases(float_type, FLOAT_TYPES.values()):
-        size = FLOAT_BYTES[kind]
         for tile, strips in outer_tiles(e, x, x_stride, tokens, y, y_stride, columns // STRIP, adding=True):
             with e.loop(depth) as k:
-                addresses = [w + k * w_stride + strip * (STRIP * size) for strip in strips]
-                for address in addresses[:: 4 // size]:
+                addresses = [w + k * w_stride + strip * strip_stride for strip in strips]
+                for address in addresses:
                     e.prefetch(address + ahead * w_stride)
                 tile.add(k, [load_floats(e, kind, address, STRIP) for address in addresses])
         with e.loop(columns & (STRIP - 1)) as extra, e.loop(tokens) as token:
-            column = (columns & -STRIP) + extra
-            total, target = Variable(e.constant(F32, 0.0).spread(1)), y + token * y_stride + column * 4
+            column = w + columns // STRIP * strip_stride + extra * FLOAT_BYTES[kind]
+            target = y + token * y_stride + ((columns & -STRIP) + extra) * 4
+            total = Variable(e.constant(F32, 0.0).spread(1))
             with e.loop(depth) as k:
-                weight = load_floats(e, kind, w + k * w_stride + column * size, 1)
+                weight = load_floats(e, kind, column + k * w_stride, 1)
                 total.value = e.multiply_add(weight, e.load(F32, x + token * x_stride + k * 4), total.value)
             e.store(total.value + e.load(F32, target), target)
 
@@ -60,15 +59,17 @@ def _multiply(job: Product, team: Team) -> None:
     x, y = integer_at(job.operand) + 4 * job.first_input, integer_at(job.y) + 4 * job.first_output
     # In place, few tokens take wide bands, to read memory in long runs, and many keep their sums in the cache.
     width = (job.outputs // team.threads // 64 + 1) * 64 if team.tokens <= _FEW_TOKENS else 128
-    width, stride = (_PANEL, _PANEL * size) if job.option else (width, job.outputs * size)
+    stride, strip_stride = job.outputs * size, STRIP * size
+    if job.option:
+        width, stride, strip_stride = 4 * STRIP, STRIP * size, job.inputs * STRIP * size
     for task in claim(team, (job.outputs + width - 1) // width, 1):
         left = task * width
-        w, columns = weights + left * size * (job.inputs if job.option else 1), min(width, job.outputs - left)
+        w, columns = weights + left // STRIP * strip_stride, min(width, job.outputs - left)
         if job.first_input == 0:
             start_sums(job, y, team.tokens, left, columns)
         for top in range(0, job.inputs, BAND):
             _add_band(
-                float_type, w + top * stride, stride, min(BAND, job.inputs - top), columns,
+                float_type, w + top * stride, stride, strip_stride, min(BAND, job.inputs - top), columns,
                 x + 4 * top, x_stride, team.tokens, y + 4 * left, 4 * job.y_width, BAND // 2 if job.option else BAND,
             )  # fmt: skip
 
@@ -77,7 +78,7 @@ def _multiply(job: Product, team: Team) -> None:
 class ColumnMajor(Format):
     """Slices are runs of whole bands of inputs, and must be multiplied in order.
 
-    Or they are runs of outputs, copied to [panels, inputs, _PANEL] so that each thread reads one stream. The bits of
+    Or they are runs of outputs, copied to [strips, inputs, STRIP] so that each strip is one stream. The bits of
     a product are the same either way.
     """
 
@@ -95,5 +96,5 @@ class ColumnMajor(Format):
 
 def encode_panels(weights: torch.Tensor) -> tuple[torch.Tensor, int]:
     """Of [outputs, inputs]."""
-    panels = torch.nn.functional.pad(weights, (0, 0, 0, -len(weights) % _PANEL)).unflatten(0, (-1, _PANEL))
+    panels = torch.nn.functional.pad(weights, (0, 0, 0, -len(weights) % STRIP)).unflatten(0, (-1, STRIP))
     return panels.mT.contiguous().view(torch.uint8).flatten(), FLOAT_TYPES[weights.dtype]

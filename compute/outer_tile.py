@@ -43,16 +43,23 @@ def outer_tiles(
     e: Emitter, a: Value, a_stride: Value, rows: Value, sums: Value, sums_stride: Value, strips: Value, *, adding: bool
 ) -> Iterator[tuple[OuterTile, list[Value]]]:
     """Write, or add to, [rows, strips] of fp32. The caller's loop body fills each tile, given its strips' numbers."""
-    with e.loop(strips, TILE_STRIPS) as left:
-        numbers = [(left + s).at_most(strips - 1) for s in range(TILE_STRIPS)]
-        with e.loop(rows, _HEIGHT) as top:
-            heights = sorted({1, 2, min(4, _HEIGHT), _HEIGHT})
-            chosen = rows.like(_HEIGHT)
-            for height in reversed(heights[:-1]):
-                chosen = (rows - top < height + 1).choose(rows.like(height), chosen)
-            for height in e.cases(chosen, heights):
-                row_numbers = [(top + r).at_most(rows - 1) for r in range(height)]
-                targets = [[sums + r * sums_stride + s * (4 * STRIP) for s in numbers] for r in row_numbers]
-                tile = OuterTile(e, [a + r * a_stride for r in row_numbers], targets)
-                yield tile, numbers
-                tile.store(adding=adding)
+
+    def tiles(width: int, heights: list[int]) -> Iterator[tuple[OuterTile, list[Value]]]:
+        with e.loop(strips, width) as left:
+            numbers = [(left + s).at_most(strips - 1) for s in range(width)]
+            with e.loop(rows, heights[-1]) as top:
+                chosen = rows.like(heights[-1])
+                for height in reversed(heights[:-1]):
+                    chosen = (rows - top < height + 1).choose(rows.like(height), chosen)
+                for height in e.cases(chosen, heights):
+                    row_numbers = [(top + r).at_most(rows - 1) for r in range(height)]
+                    targets = [[sums + r * sums_stride + s * (4 * STRIP) for s in numbers] for r in row_numbers]
+                    tile = OuterTile(e, [a + r * a_stride for r in row_numbers], targets)
+                    yield tile, numbers
+                    tile.store(adding=adding)
+
+    # A lone row leaves registers for more strips. Memory is much quicker when read in several streams.
+    with e.when(rows < 2):
+        yield from tiles(4 if LANES > 4 else 2, [1])
+    with e.when(rows.like(1) < rows):
+        yield from tiles(TILE_STRIPS, sorted({2, min(4, _HEIGHT), _HEIGHT}))
