@@ -17,6 +17,7 @@ from llvmlite import ir
 
 from compute.emit import FLOATS, I8, I16, WORDS, Emitter, Value, Variable, emitted
 from compute.panel_shape import INT4_OFFSET, MOST_STEPS, PANEL, STEP_BYTES, STRIP_WORDS, in_registers
+from compute.planes import LINE, PLANES, Prefetcher
 from compute.program import Address, Kernel, Program
 from compute.target import FEATURES, LANES
 from compute.team import Team, claim
@@ -67,17 +68,16 @@ class Decoder:
 
 
 @emitted
-def expand(e: Emitter, source: Value, target: Value, steps: Value, ahead: Value, pace: Value) -> Value:
-    """Decode a block. Meanwhile prefetch `pace` bytes for each 64 written, and return how far that got."""
-    decoders, fetched = {column: Decoder(e) for column in range(0, STEP_BYTES, 64)}, Variable(ahead)
+def expand(e: Emitter, source: Value, plane: Value, target: Value, steps: Value, ahead: Value, pace: Value) -> Value:
+    """Decode a block to [strips, steps, words]. Meanwhile prefetch `pace` bytes for each 64, and return how far."""
+    decoders, fetched = [Decoder(e) for _ in range(PLANES)], Prefetcher(e, ahead, plane)
     with e.loop(steps >> 1) as pair:
-        for column, decoder in decoders.items():
-            e.prefetch(fetched.value)
-            fetched.value += pace * 2
-            packed = e.load(STRIP_WORDS, source + pair * STEP_BYTES + column)
+        fetched.fetch(pair, PLANES, pace * 2)
+        for strip, decoder in enumerate(decoders):
+            packed = e.load(STRIP_WORDS, source + strip * plane + pair * LINE)
             for odd in (0, 1):
-                e.store(decoder.words(packed, odd), target + (pair * 2 + odd) * STEP_BYTES + column)
-    return fetched.value
+                e.store(decoder.words(packed, odd), target + (strip * steps + pair * 2 + odd) * LINE)
+    return fetched.place.value
 
 
 @emitted

@@ -6,12 +6,12 @@ as it is, and the few weights outside the span are listed as exceptions.
 
 A packed slice of `rows` by `columns`, all little-endian:
 
-    codes       [rows, columns / 64, 96] bytes: 32 of sign and exponent codes, then 64 low bytes
+    codes       [rows, columns / 64, 96] bytes: 32 of sign and exponent codes, then 64 low bytes; dealt out to planes
     row words   [rows + 1] uint32: index of the row's first exception << 8 | base
     exceptions  [n] uint32: column << 8 | high byte
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -19,6 +19,7 @@ from llvmlite import ir
 from compute.emit import I8, I16, I32, Emitter, Value, Variable, emitted
 from compute.jit import helper
 from compute.memory import byte_at, prefetch, set_byte, set_word, word_at
+from compute.planes import LINE, PLANES, Prefetcher
 from compute.program import Address, Kernel, Program
 from compute.team import Team, claim
 
@@ -39,35 +40,52 @@ def _rotate(e: Emitter, words: Value, bits: int) -> Value:
     return e.call("llvm.fshl.v16i32", words.kind, words, words, e.constant(words.kind, [0] * 8 + [bits] * 8))
 
 
+@helper
+def plane_bytes(rows: int, columns: int) -> int:
+    return (rows * columns // GROUP + PLANES - 1) // PLANES * GROUP_BYTES
+
+
+@helper
+def _group_at(packed: Any, plane: Any, number: Any) -> Any:
+    return packed + (number & PLANES - 1) * plane + number // PLANES * GROUP_BYTES
+
+
+@helper
+def _line_at(target: Any, lines: Any, number: Any) -> Any:
+    return target + ((number & PLANES - 1) * (lines // PLANES) + number // PLANES) * LINE
+
+
 @emitted
 def _unpack_groups(
-    e: Emitter, source: Value, target: Value, groups: Value, base: Value, ahead: Value, pace: Value
-) -> Value:
-    bases, fetched = base.convert("trunc", I8).spread(GROUP), Variable(ahead)
-    with e.loop(groups) as group:
-        e.prefetch(fetched.value)
-        e.prefetch(fetched.value + (pace >> 1))
-        fetched.value += pace
-        codes = _rotate(e, e.load(_CODES, source + group * GROUP_BYTES).pick([*range(8)] * 2), 4).view(_BYTES)
-        low, high = e.load(_BYTES, source + group * GROUP_BYTES + 32), (codes & _CODE) + bases
-        for half, order in enumerate(_INTERLEAVES):
-            e.store(low.pick(order, high), target + group * (2 * GROUP) + GROUP * half)
-    return fetched.value
+    e: Emitter, packed: Value, plane: Value, first: Value, groups: Value, base: Value, target: Value,
+    ahead: Value, pace: Value,
+) -> Value:  # fmt: skip
+    bases, fetched = base.convert("trunc", I8).spread(GROUP), Prefetcher(e, ahead, plane)
+    with e.loop(groups, 2) as pair:
+        fetched.fetch(pair, PLANES, pace)
+        for odd in (0, 1):
+            source = _group_at(packed, plane, first + pair) + plane * odd  # `first` is even
+            codes = _rotate(e, e.load(_CODES, source).pick([*range(8)] * 2), 4).view(_BYTES)
+            low, high = e.load(_BYTES, source + 32), (codes & _CODE) + bases
+            for half, order in enumerate(_INTERLEAVES):
+                e.store(low.pick(order, high), _line_at(target, groups * 2, pair.like(2 * odd + half)) + pair * 32)
+    return fetched.place.value
 
 
 @helper
 def unpack_row(packed: int, rows: int, columns: int, row: int, target: int, ahead: int, pace: int) -> int:
-    """Write a row as bf16. Meanwhile prefetch `pace` bytes for each 64 written, and return how far that got."""
-    row_words = packed + rows * columns // GROUP * GROUP_BYTES
+    """Write a row as bf16, dealt out to planes. Meanwhile prefetch `pace` bytes for each 64, and return how far."""
+    plane, groups = plane_bytes(rows, columns), columns // GROUP
+    row_words = packed + PLANES * plane
     exceptions = row_words + 4 * (rows + 1)
     word = word_at(row_words + 4 * row)
     prefetch(row_words + 4 * row + 128)
     prefetch(exceptions + 4 * (word >> 8) + 128)
-    source = packed + row * columns // GROUP * GROUP_BYTES
-    ahead = _unpack_groups(source, target, columns // GROUP, word & 0xFF, ahead, 2 * pace)
+    ahead = _unpack_groups(packed, plane, row * groups, groups, word & 0xFF, target, ahead, pace)
     for index in range(word >> 8, word_at(row_words + 4 * row + 4) >> 8):
         exception = word_at(exceptions + 4 * index)
-        set_byte(target + 2 * (exception >> 8) + 1, exception)
+        byte = 2 * (exception >> 8) + 1
+        set_byte(_line_at(target, 2 * groups, byte // LINE) + byte % LINE, exception)
     return ahead
 
 
@@ -103,7 +121,8 @@ class _Packing(NamedTuple):
 
 @Kernel
 def _pack(job: _Packing, team: Team) -> None:
-    row_words = job.packed + job.rows * job.columns // GROUP * GROUP_BYTES
+    plane = plane_bytes(job.rows, job.columns)
+    row_words = job.packed + PLANES * plane
     exceptions, count = row_words + 4 * (job.rows + 1), 0
     for _ in claim(team, 1, 1):  # one thread does it all, since each row's exceptions follow the last's
         for row in range(job.rows):
@@ -111,7 +130,7 @@ def _pack(job: _Packing, team: Team) -> None:
             base = _base(source, job.columns)
             set_word(row_words + 4 * row, count << 8 | base)
             for left in range(0, job.columns, GROUP):
-                target = job.packed + (row * job.columns + left) // GROUP * GROUP_BYTES
+                target = _group_at(job.packed, plane, (row * job.columns + left) // GROUP)
                 if _pack_group(source + 2 * left, target, base):
                     for column in range(left, left + GROUP):
                         high = byte_at(source + 2 * column + 1)
@@ -124,11 +143,11 @@ def _pack(job: _Packing, team: Team) -> None:
 def pack(weights: torch.Tensor) -> torch.Tensor | None:
     """The bytes of a contiguous bf16 [rows, columns], or None where packing would not pay, as for a pruned matrix."""
     rows, columns = weights.shape
-    if columns % GROUP or columns >= 1 << 24:
+    if columns % (2 * GROUP) or columns >= 1 << 24:
         return None
     room = min(weights.numel() // 16, (1 << 24) - 1)
-    fixed_bytes = weights.numel() // GROUP * GROUP_BYTES + 4 * (rows + 1)
-    packed = torch.empty(fixed_bytes + 4 * room, dtype=torch.uint8)
+    fixed_bytes = PLANES * plane_bytes(rows, columns) + 4 * (rows + 1)
+    packed = torch.zeros(fixed_bytes + 4 * room, dtype=torch.uint8)
     Program([_pack(_Packing(weights, packed, rows, columns, room))]).run(0)
     exceptions = int.from_bytes(packed[fixed_bytes - 3 : fixed_bytes].numpy().tobytes(), "little")
     return packed[: fixed_bytes + 4 * exceptions] if exceptions < room else None

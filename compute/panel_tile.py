@@ -1,7 +1,8 @@
 """The innermost loops for repacked weights: a block of PANEL outputs times every token.
 
-A block is [steps, PANEL] words, and each word holds neighbouring inputs of one output: four int8s or two
-bf16s. A vector of such words is multiplied by one token's numbers for that step, and added within each lane.
+A block is [steps, PANEL] words, with each strip of its outputs in a plane of its own. Each word holds neighbouring
+inputs of one output: four int8s or two bf16s. A vector of such words is multiplied by one token's numbers for that
+step, and added within each lane.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,10 +20,10 @@ from compute.panel_shape import (
     INT4_OFFSET,
     INT8_OFFSET,
     OPERAND_TAIL,
-    STEP_BYTES,
     STRIP_WORDS,
     in_registers,
 )
+from compute.planes import LINE, PLANES, Prefetcher
 from compute.target import FEATURES, LANES
 
 TILE_TOKENS = 6 if LANES == 16 else 4 if LANES == 8 else 2
@@ -80,7 +81,9 @@ class _Block(NamedTuple):
     """target[tokens, PANEL] = source[tokens, PANEL] + the products of x with a block's words."""
 
     words: Value
+    plane: Value  # bytes from one strip's words to the next's
     scales: Value  # fp32 [PANEL], for integer words
+    stored_plane: Value  # the same for the scales, and for what is prefetched
     steps: Value
     x: Value  # [tokens, `x_bytes` of words, then OPERAND_TAIL]
     x_bytes: Value
@@ -89,29 +92,28 @@ class _Block(NamedTuple):
     source_stride: Value
     target: Value
     target_stride: Value
-    ahead: Value  # where to prefetch meanwhile
+    ahead: Value  # a `Prefetcher`'s place
     pace: Value  # how far that moves for each strip of a step
 
 
 class _Tile:
     """A few tokens by a few strips of a block, summed in registers."""
 
-    def __init__(self, e: Emitter, block: _Block, tokens: list[Value], strips: list[Value], fetched: Variable) -> None:
+    def __init__(
+        self, e: Emitter, block: _Block, tokens: list[Value], strips: list[Value], fetched: Prefetcher
+    ) -> None:
         self._e, self._block, self._tokens, self._fetched = e, block, tokens, fetched
-        self.strips = strips  # each one's place in a step, in bytes
+        self.strips = strips  # their numbers
         self.rows = [block.x + token * (block.x_bytes + OPERAND_TAIL) for token in tokens]
 
     def start(self, firsts: list[Value]) -> None:
         self._sums = [[Variable(first.spread(STRIP)) for _ in self.strips] for first in firsts]
 
-    def prefetch(self, steps: int = 1) -> None:
-        pace = self._block.pace * steps
-        for line in range(len(self.strips)):
-            self._e.prefetch(self._fetched.value + pace * line)
-        self._fetched.value += pace * len(self.strips)
+    def prefetch(self, turn: Value, steps: int = 1) -> None:
+        self._fetched.fetch(turn, len(self.strips), self._block.pace * steps)
 
     def load(self, words: Value, step: Value) -> list[Value]:
-        return [self._e.load(STRIP_WORDS, words + step * STEP_BYTES + strip) for strip in self.strips]
+        return [self._e.load(STRIP_WORDS, words + step * LINE + strip * self._block.plane) for strip in self.strips]
 
     def add(self, add: Callable[..., Value], weights: list[Value], word: Value) -> None:
         for row, sums in zip(self.rows, self._sums, strict=True):
@@ -122,14 +124,18 @@ class _Tile:
 
     def finish(self, *, scaled: bool) -> None:
         e, block = self._e, self._block
-        scales = [e.load(STRIP_FLOATS, block.scales + strip) for strip in self.strips] if scaled else []
+        scales = (
+            [e.load(STRIP_FLOATS, block.scales + strip * block.stored_plane) for strip in self.strips] if scaled else []
+        )
         for token, row, sums in zip(self._tokens, self.rows, self._sums, strict=True):
             x_scale = e.load(F32, row + block.x_bytes)
             for place, (strip, total) in enumerate(zip(self.strips, sums, strict=True)):
-                value = e.load(STRIP_FLOATS, block.source + token * block.source_stride + strip)
+                value = e.load(STRIP_FLOATS, block.source + token * block.source_stride + strip * LINE)
                 if scaled:
                     value = e.multiply_add(total.value.convert("sitofp", STRIP_FLOATS) * x_scale, scales[place], value)
-                e.store(value if scaled else value + total.value, block.target + token * block.target_stride + strip)
+                e.store(
+                    value if scaled else value + total.value, block.target + token * block.target_stride + strip * LINE
+                )
 
 
 def _over_tiles(
@@ -155,27 +161,27 @@ def _over_tiles(
 
 
 def _tiles(e: Emitter, block: _Block, most_tokens: int, most_sums: int) -> Iterator[_Tile]:
-    fetched = Variable(block.ahead)
+    fetched = Prefetcher(e, block.ahead, block.stored_plane)
     with e.loop(block.tokens, TILE_TOKENS) as first:
         for count in e.cases((block.tokens - first).at_most(TILE_TOKENS), range(1, most_tokens + 1)):
             # Fewer tokens take more strips, or each sum would wait for its own last addition.
-            width = 4 * STRIP * max(n for n in (1, 2, 4) if n <= TILE_STRIPS or n * count <= most_sums)
-            with e.loop(STEP_BYTES, width) as left:
-                strips = [left + at for at in range(0, width, 4 * STRIP)]
+            width = max(n for n in (1, 2, 4) if n <= TILE_STRIPS or n * count <= most_sums)
+            with e.loop(PLANES, width) as left:
+                strips = [left + at for at in range(width)]
                 yield _Tile(e, block, [first + token for token in range(count)], strips, fetched)
 
 
 @_over_tiles(offset=INT8_OFFSET)
 def add_int8_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     with e.loop(block.steps) as step:
-        tile.prefetch()
+        tile.prefetch(step)
         tile.add(_add_int8, tile.load(block.words, step), step)
 
 
 @_over_tiles(offset=INT4_OFFSET)
 def add_decoded_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     with e.loop(block.steps) as step:
-        tile.prefetch()
+        tile.prefetch(step)
         tile.add(_add_unsigned, tile.load(block.words, step), step)
 
 
@@ -183,7 +189,7 @@ def add_decoded_block(e: Emitter, block: _Block, tile: _Tile) -> None:
 def add_int4_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     decoders = [Decoder(e) for _ in tile.strips]
     with e.loop(block.steps >> 1) as pair:
-        tile.prefetch(2)
+        tile.prefetch(pair, 2)
         codes = tile.load(block.words, pair)
         for odd in (0, 1):
             weights = [decoder.words(strip, odd) for decoder, strip in zip(decoders, codes, strict=True)]
@@ -193,7 +199,7 @@ def add_int4_block(e: Emitter, block: _Block, tile: _Tile) -> None:
 @_over_tiles(most_tokens=TILE_TOKENS if HAS_BF16 else 0)
 def add_bf16_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     with e.loop(block.steps) as step:
-        tile.prefetch()
+        tile.prefetch(step)
         tile.add(_add_bf16, tile.load(block.words, step), step)
 
 
@@ -202,6 +208,6 @@ def add_exact_block(e: Emitter, block: _Block, tile: _Tile) -> None:
     # Loading a step again for its second half is cheaper than the registers that would hold it.
     halves = [block.words, block.words.afresh()]
     with e.loop(block.steps) as step:
-        tile.prefetch()
+        tile.prefetch(step)
         for half, words in enumerate(halves):
             tile.add(_add_fp32, [widen_half(strip, half) for strip in tile.load(words, step)], step * 2 + half)

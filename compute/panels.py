@@ -1,6 +1,6 @@
-"""Products with weights repacked in panels, which read memory in one stream and need no sums across lanes.
+"""Products with weights repacked in panels, which read memory in long streams and need no sums across lanes.
 
-A slice is [panels, blocks], each block for PANEL outputs and some of the inputs, in one of these encodings:
+A slice is [panels, blocks], dealt out to planes. Each block is for PANEL outputs and some of the inputs:
 
     BF16        the block's words
     PACKED12    the same, with each block as one row of the lossless 12-bit form
@@ -17,8 +17,8 @@ from compute.floats import BF16
 from compute.jit import helper
 from compute.matrix import Format, Preparation, Product
 from compute.memory import clear_bytes, copy_bytes, integer_at, scratch
-from compute.outer_tile import STRIP, TILE_STRIPS
-from compute.packed12 import PACKED12, pack, unpack_row
+from compute.outer_tile import TILE_STRIPS
+from compute.packed12 import PACKED12, pack, plane_bytes, unpack_row
 from compute.panel_operand import prepare_words
 from compute.panel_shape import (
     EXACTLY,
@@ -32,6 +32,7 @@ from compute.panel_shape import (
     block_shape,
 )
 from compute.panel_tile import INT4_TOKENS, TILE_TOKENS
+from compute.planes import LINE, PLANES, deal
 from compute.program import Call, Kernel, Pointer, Program
 from compute.target import LANES
 from compute.team import Team, claim
@@ -39,7 +40,7 @@ from compute.team import Team, claim
 INT8, INT4 = PACKED12 + 1, PACKED12 + 2
 _TOKENS = 258  # summed together; whole tiles
 _AHEAD = 4096  # bytes that a lone pass prefetches ahead of its reads
-_IN_ORDER = TILE_STRIPS * STRIP == PANEL  # whether every tile spans its block, and so reads it from start to end
+_WIDE = TILE_STRIPS == PLANES  # whether every tile spans its block
 _sums_scratch, _bias_scratch = scratch(_TOKENS * STEP_BYTES), scratch(STEP_BYTES)
 _block_scratch = scratch(MOST_STEPS * STEP_BYTES)
 
@@ -55,27 +56,35 @@ def _multiply_panel(
     words_bytes = steps * STEP_BYTES * (2 if encoding == INT4 else 3 if encoding == PACKED12 else 4) // 4
     block_bytes = words_bytes + (STEP_BYTES if encoding >= INT8 else 0)
     all_blocks = (job.outputs + PANEL - 1) // PANEL * blocks
+    plane = plane_bytes(all_blocks, inputs * PANEL) if encoding == PACKED12 else all_blocks * block_bytes // PLANES
 
     # The next block is prefetched evenly over the work on this one, so memory and arithmetic overlap.
     expanded = encoding == PACKED12 or (encoding == INT4 and tokens > INT4_TOKENS)
     passes = (tokens + TILE_TOKENS - 1) // TILE_TOKENS + expanded
     pace = (block_bytes - 1) // (passes * steps * 4) + 1
+    in_order = passes == 1 and (_WIDE or (tokens == 1 and encoding != INT4))  # its tile takes all the strips
     for number in range(blocks):
-        words = weights + (panel * blocks + number) * block_bytes
-        ahead, scales = words + (_AHEAD if passes == 1 and _IN_ORDER else max(block_bytes, _AHEAD)), words + words_bytes
+        words, words_plane = weights + (panel * blocks + number) * block_bytes // PLANES, plane
+        scales = words + words_bytes // PLANES
+        ahead = PLANES * words + (_AHEAD if in_order else max(block_bytes, _AHEAD))
         if encoding == PACKED12:
             # One token's wide tile is over so soon that prefetches spread over it would be dropped.
-            brief = tokens == 1 and _IN_ORDER
-            ahead, unpacking = (words + _AHEAD, 48) if brief else (ahead, pace)
+            brief = tokens == 1 and _WIDE
+            ahead, unpacking = (PLANES * words + _AHEAD, 48) if brief else (ahead, pace)
             ahead = unpack_row(weights, all_blocks, inputs * PANEL, panel * blocks + number, spare, ahead, unpacking)
-            words, pace = spare, 0 if brief else pace
+            pace = 0 if brief else pace
         elif expanded:
-            words, ahead = spare, int4.expand(words, spare, steps, ahead, pace)
+            ahead = int4.expand(words, plane, spare, steps, ahead, pace)
+        if expanded:
+            words, words_plane = spare, steps * LINE
         x = integer_at(job.operand) + (number * all_tokens + token) * (x_bytes + OPERAND_TAIL)
         # The first block starts from the bias and the last ends in y, so neither needs a pass of its own.
         source, source_stride = (sums, STEP_BYTES) if number else (bias, 0)
         target, stride = (sums, STEP_BYTES) if number < blocks - 1 else (y, y_stride)
-        block = words, scales, steps, x, x_bytes, tokens, source, source_stride, target, stride, ahead, pace
+        block = (
+            words, words_plane, scales, plane, steps, x, x_bytes, tokens,
+            source, source_stride, target, stride, ahead, pace,
+        )  # fmt: skip
         if job.option == EXACTLY:
             panel_tile.add_exact_block(*block)
         elif job.option == WITH_BF16:
@@ -137,13 +146,13 @@ def _as_blocks(weights: torch.Tensor, arithmetic: int) -> tuple[torch.Tensor, to
 
 
 def _with_scales(words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return torch.cat([words, scales.view(torch.int32)[:, None]], 1).view(torch.uint8).flatten()
+    return deal(torch.cat([words, scales.view(torch.int32)[:, None]], 1))
 
 
 def _in_twelve_bits(words: torch.Tensor) -> tuple[torch.Tensor, int]:
     blocks = words.flatten(1).view(torch.bfloat16)
     packed = pack(blocks)
-    return (blocks.view(torch.uint8).flatten(), BF16) if packed is None else (packed, PACKED12)
+    return (deal(blocks), BF16) if packed is None else (packed, PACKED12)
 
 
 def encode_exactly(weights: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -22,7 +22,7 @@ from loaders.weights import Weights
 
 log = logging.getLogger("tierserve")
 _SPIKE = 60  # times the root mean square
-_LAYOUT_VERSION = 3  # of the bytes that any recipe writes
+_LAYOUT_VERSION = 4  # of the bytes that any recipe writes
 
 
 @dataclass(frozen=True)
