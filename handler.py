@@ -41,8 +41,9 @@ class Payload(Body):
         for name in stated.keys() & {*Parameters.model_fields, "max_tokens", "max_completion_tokens"}:
             proper = name if name in Parameters.model_fields else "max_new_tokens"
             raise ValueError(f"`{name}` would be ignored here: give it as `parameters.{proper}`")
-        if (inputs := stated.get("inputs")) and stated.get("prompt"):
-            raise ValueError("Give `inputs` or `prompt`, not both")
+        inputs = stated.get("inputs")  # Hugging Face's toolkit demands it, so it may stand unused beside `messages`
+        if stated.get("prompt") and (inputs or stated.get("messages")):
+            raise ValueError("Give `prompt` or else `inputs` or `messages`, not both")
         if isinstance(inputs, list) and len(inputs) > MAX_CHOICES and isinstance(inputs[0], str):
             raise ValueError(f"`inputs` has {len(inputs)} texts, and the limit is {MAX_CHOICES}")
         return given

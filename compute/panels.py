@@ -62,7 +62,7 @@ def _multiply_panel(
     expanded = encoding == PACKED12 or (encoding == INT4 and tokens > INT4_TOKENS)
     passes = (tokens + TILE_TOKENS - 1) // TILE_TOKENS + expanded
     pace = (block_bytes - 1) // (passes * steps * 4) + 1
-    in_order = passes == 1 and (_WIDE or (tokens == 1 and encoding != INT4))  # its tile takes all the strips
+    in_order = passes == 1 and (_WIDE or (tokens == 1 and encoding != INT4))  # a tile of several strips
     for number in range(blocks):
         words, words_plane = weights + (panel * blocks + number) * block_bytes // PLANES, plane
         scales = words + words_bytes // PLANES

@@ -34,7 +34,7 @@ def _split(value: Any) -> Any:
 
 
 def _with_unit(size: ByteSize) -> ByteSize:
-    if size < 1 << 20:
+    if 0 < size < 1 << 20:
         raise ValueError("it needs a unit, as in 2GiB")
     return size
 

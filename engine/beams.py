@@ -67,12 +67,16 @@ class BeamSearch(Generation):
             return
 
         parents = {parent for _, parent in going_on[:width]}
-        for sequence in self.sequences:  # before any fork, so that there are never more states than beams
-            if sequence not in parents:
-                scheduler.remove(sequence)
+        # Dropped before any fork, so that there are never more states than beams. A fork may run out of memory, so
+        # `sequences` is kept true throughout.
+        for sequence in [sequence for sequence in self.sequences if sequence not in parents]:
+            scheduler.remove(sequence)
+            self.sequences.remove(sequence)
         self._paths = {}
         for path, parent in going_on[:width]:
-            self._paths[scheduler.fork(parent) if parent in self._paths else parent] = path
+            if taken := parent in self._paths:
+                self.sequences.append(scheduler.fork(parent))
+            self._paths[self.sequences[-1] if taken else parent] = path
         self.sequences = list(self._paths)
         for sequence, path in self._paths.items():
             sequence.append(path.steps[-1][0])

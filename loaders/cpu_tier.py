@@ -22,10 +22,12 @@ class CpuModel(LazyModel):
         self, source: Source, config: Any, checkpoint: Checkpoint, tier: Tier, room: int, adapters: Adapters
     ) -> None:
         super().__init__(source, config, checkpoint, adapters)
-        compile_experts(self.module, self.weights, self._expect_experts)
+        experts = compile_experts(self.module, self.weights, self._expect_experts)
         self._repacker = partial(Repacker, self._files, self._identity, self._vocabulary, source.settings, room)
         repacker = self._repacker(self.weights, tier)
         self.paged = PagedWeights(self.weights, repacker, in_background=repacker.lossless and repacker.fits_as_stored)
+        for layer in experts:  # now, so that the budget is measured with their programs in memory
+            layer.compiled()
 
     @property
     def pager(self) -> Pager:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from compute.experts import route_floats
 from compute.floats import FLOAT_TYPES
 from compute.kv_cache import BLOCK
 from configs.settings import Settings, Tier
@@ -22,6 +23,7 @@ LEAST_CONTEXT = 16 * BLOCK  # tokens of KV without which we do not start
 LEAST_STEP = 32  # tokens
 _ROWS = 128  # of logits in a step, where the batch does not need more
 _LOADING_BYTES = 128 << 20  # the tokenizer, the model's code and compiled kernels, which come after the plan
+_PROGRAM_BYTES = 3 << 10  # of the program that runs an expert, for each of its matrices
 GPU_SHARE = 0.85  # of free memory, for weights; the rest is for the KV cache and activations
 LEAST_GPU_BYTES = 384 << 20  # for weights to stream through
 _OFFLOADED_CONTEXT = 8192  # tokens of KV cache that weights make way for, once some must be streamed anyway
@@ -94,7 +96,9 @@ class Shape:
         inner = first("intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
         experts = first("num_local_experts", "num_experts", "n_routed_experts", default=1)
         routed = first("num_experts_per_tok", "num_experts_per_token", default=experts)
-        routes = 3 * routed * (hidden + first("moe_intermediate_size", default=inner)) if experts > 1 else 0
+        routes = routed * route_floats(hidden, first("moe_intermediate_size", default=inner)) if experts > 1 else 0
+        if shared := first("shared_expert_intermediate_size", default=0):
+            routes += 4 * shared + 2 * hidden
         return cls(
             vocabulary=text.vocab_size,
             kv_numbers=2 * width * first("num_hidden_layers", default=1),
@@ -194,6 +198,7 @@ def _plan_cpu(tier: Tier, headers: Sequence[Header], shape: Shape, budget: Budge
         size = int(header.count * recipe.bits / 8) if recipe else header.size
         if _is_expert(header):
             plan.expert_bytes += size
+            small_bytes += _PROGRAM_BYTES * (header.shape[0] if len(header.shape) == 3 else 1)
         else:
             layer = re.search(r"\.(\d+)\.", header.name)
             part = f"layer {layer[1]}" if layer else "output head"

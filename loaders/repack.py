@@ -80,7 +80,7 @@ class Repacker:
         if self.fits_as_stored:  # this copy is no smaller, and so is of no use to a model that pages
             chosen |= {s: _reordered(s) for s, recipe in chosen.items() if s.transposed and not recipe}
         self._recipes = {stored: recipe for stored, recipe in chosen.items() if recipe}
-        self._pieces = [(stored, rows) for stored in self._recipes for rows in _cuts(stored)]
+        self._pieces = [(stored, rows) for stored, own in self._recipes.items() for rows in _cuts(stored, own.bits)]
         self.lossless = all(recipe.lossless for recipe in self._recipes.values())
         self.name = "losslessly repacked" if self.lossless else tier.removeprefix("cpu-")
         self.size = int(sum(s.shape[0] * s.shape[1] * recipe.bits / 8 for s, recipe in self._recipes.items()))
@@ -108,7 +108,8 @@ class Repacker:
     def apply(self, repacked: Repacked) -> None:
         for stored, recipe in self._recipes.items():
             outputs, inputs = stored.shape
-            chunks = [Chunk(rows, range(inputs), *repacked[stored.piece_name(rows)]) for rows in _cuts(stored)]
+            cuts = _cuts(stored, recipe.bits)
+            chunks = [Chunk(rows, range(inputs), *repacked[stored.piece_name(rows)]) for rows in cuts]
             self._weights.matrices[stored] = Matrix(outputs, inputs, recipe.format, chunks)
         self._weights.edition += 1
 
@@ -134,5 +135,5 @@ def _has_spike(stored: StoredMatrix) -> bool:
     return bool(peaks.max() > _SPIKE * norms.norm() / (outputs * inputs) ** 0.5)
 
 
-def _cuts(stored: StoredMatrix) -> Iterator[range]:
-    return cut_rows(stored.shape[0], 2 * stored.shape[0] * stored.shape[1])
+def _cuts(stored: StoredMatrix, bits: float = 16) -> Iterator[range]:
+    return cut_rows(stored.shape[0], int(max(bits, 16)) // 8 * stored.shape[0] * stored.shape[1])

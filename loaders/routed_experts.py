@@ -13,13 +13,16 @@ from loaders.stored import StoredMatrix
 from loaders.weights import Weights
 
 
-def compile_experts(model: torch.nn.Module, weights: Weights, expect: Callable[[list[StoredMatrix]], None]) -> None:
+def compile_experts(
+    model: torch.nn.Module, weights: Weights, expect: Callable[[list[StoredMatrix]], None]
+) -> list["RoutedExperts"]:
     """`expect` is told of matrices that are about to be paged in."""
     for module in model.modules():
         if activation := _activation(module):
             routed = RoutedExperts(module, weights, activation, expect)
             if routed.agrees():
                 module.forward = routed
+    return [module.forward for module in model.modules() if isinstance(module.forward, RoutedExperts)]
 
 
 def _activation(module: Any) -> tuple[float, float] | None:

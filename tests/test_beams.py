@@ -2,8 +2,8 @@
 
 import pytest
 
-from engine.request import Request, RequestError
-from tests.servers import slow_down, wait_for
+from engine.request import GenerationError, Request, RequestError
+from tests.servers import fail_with, slow_down, wait_for
 from tests.tiny import random_prompts, save_tiny, tiny_config
 
 
@@ -49,3 +49,14 @@ def test_beams_that_each_copy_the_model_s_own_cache_each_take_its_blocks(tmp_pat
     monkeypatch.setattr(scheduler, "fork", lambda parent: (fork(parent), used.append(scheduler.pool.used))[0])
     engine.generate([Request(prompt=random_prompts(40)[0], max_tokens=3, beams=4, ignore_eos=True)])
     assert (max(used), scheduler.pool.used) == (4 * 3, 0)
+
+
+def test_a_fork_that_runs_out_of_memory_fails_only_its_request(engine, monkeypatch):
+    scheduler, fork, forks = engine.parts.scheduler, engine.parts.scheduler.fork, iter(range(4))
+    monkeypatch.setattr(
+        scheduler, "fork", lambda parent: fork(parent) if next(forks) < 3 else fail_with(MemoryError())()
+    )
+    with pytest.raises(GenerationError, match="MemoryError"):
+        engine.generate([Request(prompt=[5], max_tokens=40, beams=4, ignore_eos=True)])
+    assert engine.generate([Request(prompt=[5], max_tokens=2, ignore_eos=True)])[0].tokens
+    assert not scheduler.sequences

@@ -50,8 +50,8 @@ def measure_blocks(weights: Sequence[Weight], groups: Sequence[Group], options: 
 
 def measure_work(model: Any, length: int, options: TuneOptions, *, autocast: bool, on_cpu: bool) -> Work:
     config, shape = model.config.get_text_config(), Shape.of(model.config)
-    # Autograd keeps about a quarter more than the widest moment of inference holds, and up to 3/4 more of experts.
-    token_bytes = shape.activation_bytes * (7 if shape.routed_share < 1 else 5) // 4
+    # Autograd keeps about a quarter more than the widest moment of inference holds, and up to 5/8 more of experts.
+    token_bytes = shape.activation_bytes * (13 if shape.routed_share < 1 else 10) // 8
     token_bytes = token_bytes * 3 // 4 if autocast else token_bytes
     drops = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
     if config._attn_implementation != "sdpa" or (drops and on_cpu):  # then attention keeps its scores

@@ -211,6 +211,8 @@ def _mixture(block: Any) -> Mixture | None:
         return None
     if not isinstance(getattr(router, "top_k", None), int) or list(router.state_dict(keep_vars=True)) != ["weight"]:
         return None
+    if [*block.parameters(recurse=False), *block.buffers(recurse=False)]:  # such as a bias that it hands the router
+        return None
     shared = _mlp(block.shared_expert) if others else None
     if not isinstance(shared, Mlp | None) or not isinstance(router.weight, LazyTensor):
         return None
