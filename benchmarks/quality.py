@@ -60,13 +60,15 @@ def llama_divergences(arguments: argparse.Namespace, text: str) -> dict[str, flo
 
 @torch.no_grad()
 def main() -> None:
-    arguments = systems.common_arguments(__doc__).parse_args()
+    parser = systems.common_arguments(__doc__)
+    parser.add_argument("--tier", nargs="+", default=GGUF_TYPES, choices=GGUF_TYPES)
+    arguments = parser.parse_args()
     windows = corpus(arguments.model)
     reference = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     expected = [scored(reference(torch.tensor([window])).logits[0]) for window in windows]
     del reference
     ours = {}
-    for tier in GGUF_TYPES:
+    for tier in arguments.tier:
         parts = assemble(load_settings(model=arguments.model, tier=tier))
         found = (scored(logits_of(parts, [window])[0]) for window in windows)
         ours[tier] = float(torch.cat([(p.exp() * (p - q)).sum(1) for p, q in zip(expected, found, strict=True)]).mean())
