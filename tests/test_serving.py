@@ -75,7 +75,7 @@ def test_a_stream_is_kept_alive_while_a_tool_call_is_buffered(llama, monkeypatch
     body = {"messages": ASK["messages"], "tools": [{"function": tool}], "tool_choice": "required", "stream": True}
     monkeypatch.setattr(service, "_KEEP_ALIVE_SECONDS", 0.05)
     with server_in_a_thread(llama, max_context=2048) as server:
-        monkeypatch.setattr("engine.chat._TOOL_INSTRUCTIONS", "")  # the tiny model's context is short
+        monkeypatch.setattr("engine.tool_text._TOOL_INSTRUCTIONS", "")  # the tiny model's context is short
         slow_down(monkeypatch, server.engine, 0.01)
         text = server.post("/v1/chat/completions", json=body).text
     assert text[: text.index("tool_calls")].count(": keep-alive") >= 3
