@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from configs.settings import load_settings
 from engine.parameters import MAX_BEAMS, MAX_CHOICES, Body, Count, Messages, SamplingFields, Stops, first_problem
-from engine.request import Conversation, Reply, Request, RequestError, Sampling
+from engine.request import Reply, Request, RequestError, Sampling
 
 if TYPE_CHECKING:
     from engine.engine import Engine
@@ -82,7 +82,7 @@ def prepare(engine: "Engine", payload: Payload) -> list[Job]:
             prompts.append(engine.prompts.from_text(one))
         else:
             messages = [{"role": "user", "content": one}] if isinstance(one, str) else [m.for_template() for m in one]
-            prompts.append(engine.chat.prompt(Conversation(messages=messages)))
+            prompts.append(engine.prompts.from_messages(messages))
     return [job_for(engine, prompt, payload.parameters) for prompt in prompts]
 
 

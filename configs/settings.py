@@ -39,7 +39,7 @@ def _with_unit(size: ByteSize) -> ByteSize:
     return size
 
 
-Budget = Annotated[ByteSize, AfterValidator(_with_unit)]
+MemorySize = Annotated[ByteSize, AfterValidator(_with_unit)]
 
 
 def _also(name: str, *variables: str) -> AliasChoices:
@@ -76,10 +76,10 @@ class Settings(BaseSettings):
     tier: Annotated[list[Tier], NoDecode, BeforeValidator(_split)] = Field(
         list(TIERS[:3]), min_length=1, description=f"One tier, or several to try in order: {', '.join(TIERS)}"
     )
-    memory: Budget | None = Field(
+    memory: MemorySize | None = Field(
         None, validation_alias=_also("memory", "cpu_max_mem"), description="RAM budget, such as 1.5GiB"
     )
-    gpu_memory: Budget | None = Field(
+    gpu_memory: MemorySize | None = Field(
         None, validation_alias=_also("gpu_memory", "gpu_max_mem"), description="Budget for each GPU"
     )
     offload_folder: Path = Field(
